@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.25)
+project(torchtpu LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
+# Found without importing: PyTorch's own CMake package wants a CUDA toolkit when its CUDA build is installed.
+function(find_python_package name result)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(list(u.find_spec('${name}').submodule_search_locations)[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} ${folder} PARENT_SCOPE)
+endfunction()
+find_python_package(torch TORCH_FOLDER)
+find_python_package(xla_plugins.xla_cpu_pjrt PJRT_FOLDER)
+
+include_directories(csrc)
+include_directories(SYSTEM ${TORCH_FOLDER}/include ${TORCH_FOLDER}/include/torch/csrc/api/include ${PJRT_FOLDER}/include)
+add_compile_definitions(FMT_HEADER_ONLY AT_PER_OPERATOR_HEADERS)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+# A layer, with the headers that most of its files include precompiled.
+function(add_layer name)
+  file(GLOB sources CONFIGURE_DEPENDS csrc/${name}/*.cpp)
+  add_library(${name} OBJECT ${sources})
+  target_precompile_headers(${name} PRIVATE ${ARGN})
+endfunction()
+add_layer(pjrt <string>)
+add_layer(ir <c10/core/Scalar.h> <functional> <algorithm>)
+add_layer(engine <c10/core/Scalar.h> <functional> <algorithm> <mutex>)
+add_layer(lower <c10/core/Scalar.h> <functional> <algorithm> <deque> <variant>)
+add_layer(device <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+# A lowering runs once for each signature, so its build time counts for more than its run time.
+target_compile_options(lower PRIVATE -O1)
+
+file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+python_add_library(_C MODULE WITH_SOABI ${bindings})
+target_link_directories(_C PRIVATE ${TORCH_FOLDER}/lib)
+target_link_libraries(_C PRIVATE pjrt ir engine lower device c10 torch_cpu torch_python ${CMAKE_DL_LIBS})
+set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
+install(TARGETS _C DESTINATION torchtpu)

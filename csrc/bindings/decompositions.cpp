@@ -1,0 +1,57 @@
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "bindings/python.h"
+#include "device/registration.h"
+
+namespace torchtpu::bindings {
+namespace {
+
+// The dispatcher carries dtypes and their like as integers, and only the schema tells them apart.
+py::object to_python(const c10::IValue& value, const c10::Argument& parameter) {
+  c10::TypePtr type = parameter.real_type();
+  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) return py::none();
+  switch (type->kind()) {
+    case c10::TypeKind::ScalarTypeType: return py::cast(value.toScalarType());
+    case c10::TypeKind::MemoryFormatType: return py::cast(value.toMemoryFormat());
+    case c10::TypeKind::LayoutType: return py::cast(value.toLayout());
+    default: return torch::jit::toPyObject(value);
+  }
+}
+
+void flatten(py::handle result, std::vector<at::Tensor>& tensors) {
+  if (py::isinstance<py::tuple>(result) || py::isinstance<py::list>(result)) {
+    for (const py::handle item : result) flatten(item, tensors);
+  } else {
+    tensors.push_back(result.is_none() ? at::Tensor() : result.cast<at::Tensor>());
+  }
+}
+
+}  // namespace
+
+void register_decomposition(const std::string& name, const std::string& overload, const py::function& function) {
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+  // Never released: kernels outlive the interpreter.
+  const py::handle kept = function.inc_ref();
+  device::register_decomposition(op, [op, kept](const std::vector<c10::IValue>& arguments) {
+    const py::gil_scoped_acquire gil;
+    py::list positional;
+    const py::dict keywords;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const c10::Argument& parameter = op.schema().arguments()[i];
+      py::object argument = to_python(arguments[i], parameter);
+      if (parameter.kwarg_only()) { keywords[parameter.name().c_str()] = argument; } else { positional.append(argument); }
+    }
+    const auto result = py::reinterpret_steal<py::object>(PyObject_Call(kept.ptr(), py::tuple(positional).ptr(), keywords.ptr()));
+    if (!result) {
+      python_error error;
+      error.persist();
+      throw std::move(error);
+    }
+    std::vector<at::Tensor> tensors;
+    if (!op.schema().returns().empty()) flatten(result, tensors);
+    return tensors;
+  });
+}
+
+}  // namespace torchtpu::bindings

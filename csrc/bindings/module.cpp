@@ -1,0 +1,97 @@
+// The module torchtpu._C.
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Generator.h>
+#include <torch/csrc/utils/device_lazy_init.h>
+
+#include "bindings/python.h"
+#include "device/fallback.h"
+#include "device/generator.h"
+#include "device/guard.h"
+#include "device/registration.h"
+#include "device/signature.h"
+#include "engine/queue.h"
+#include "engine/runtime.h"
+
+namespace torchtpu::bindings {
+namespace {
+
+using engine::counters;
+using torch::wrap_pybind_function;
+using torch::wrap_pybind_function_no_gil;
+
+template <class Visit>
+void for_each_queue(const Visit& visit) {
+  if (!engine::has_started() || pjrt::in_forked_child()) return;
+  for (c10::DeviceIndex device = 0; device < engine::device_count(); ++device) visit(engine::Queue::of(device));
+}
+
+py::dict stats() {
+  using namespace pybind11::literals;
+  return py::dict("compiles"_a = counters.compiles.load(),
+                  "compile_seconds"_a = static_cast<double>(counters.compile_nanoseconds) * 1e-9,
+                  "cache_hits"_a = counters.cache_hits.load(), "launches"_a = counters.launches.load(),
+                  "host_reads"_a = counters.host_reads.load(), "fallbacks"_a = device::fallback_counts());
+}
+
+void reset_stats() {
+  counters.compiles = counters.compile_nanoseconds = counters.cache_hits = counters.launches = counters.host_reads = 0;
+  device::reset_fallback_counts();
+}
+
+void bind_platform(py::module_& m) {
+  py::class_<engine::Platform>(m, "Platform")
+      .def(py::init<std::string, std::map<std::string, int64_t>, std::optional<int>, std::string>());
+  m.def("set_platform_chooser", engine::set_platform_chooser);
+  m.def("start", wrap_pybind_function_no_gil([] { engine::client(); }));
+  m.def("register_lowerings", wrap_pybind_function([] {
+          torch::utils::register_fork_handler_for_device_init(c10::kPrivateUse1);
+          device::register_lowerings();
+        }));
+  m.def("register_decomposition", wrap_pybind_function(register_decomposition));
+  m.def("install_line_finder", install_line_finder);
+  m.def("in_forked_child", pjrt::in_forked_child);
+  m.def("device_count", engine::device_count);
+  m.def("current_device", device::current_device);
+  m.def("platform_name", wrap_pybind_function([] { return engine::client().platform_name(); }));
+  m.def("capacity", wrap_pybind_function(engine::capacity));
+  m.def("device_kind", wrap_pybind_function([](c10::DeviceIndex index) {
+          engine::check_device(index);
+          return engine::client().device_kind(engine::client().devices()[index]);
+        }));
+  m.def("default_generator", [](c10::DeviceIndex index) {
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
+  });
+  m.def("compile_for_topology",
+        wrap_pybind_function_no_gil([](const std::string& plugin, const std::string& topology, const std::string& text) {
+          const pjrt::Footprint footprint = pjrt::compile_for_topology(pjrt::Api::load(plugin), topology, text);
+          return footprint.arguments + footprint.results + footprint.temporaries;
+        }));
+}
+
+void bind_execution(py::module_& m) {
+  m.def("mode", [] { return static_cast<int>(engine::mode.load()); });
+  m.def("set_mode", [](int mode) { engine::mode = static_cast<engine::Mode>(mode); });
+  m.def("precision", []() -> std::optional<int> {
+    const std::optional<ir::Precision> chosen = device::precision_override;
+    return chosen ? std::optional(static_cast<int>(*chosen)) : std::nullopt;
+  });
+  m.def("set_precision", [](std::optional<int> chosen) {
+    device::precision_override = chosen ? std::optional(static_cast<ir::Precision>(*chosen)) : std::nullopt;
+  });
+  m.def("set_fallback_is_error", [](bool is_error) { device::fallback_is_error = is_error; });
+  m.def("set_step_ended", [](bool ended) { for_each_queue([&](engine::Queue& queue) { queue.set_step_ended(ended); }); });
+  m.def("flush", wrap_pybind_function_no_gil([] { for_each_queue([](engine::Queue& queue) { queue.flush(); }); }));
+  m.def("drain", wrap_pybind_function_no_gil([] { for_each_queue([](engine::Queue& queue) { queue.drain(); }); }));
+  m.def("stats", stats);
+  m.def("reset_stats", reset_stats);
+}
+
+}  // namespace
+}  // namespace torchtpu::bindings
+
+PYBIND11_MODULE(_C, m) {
+  torchtpu::bindings::bind_platform(m);
+  torchtpu::bindings::bind_execution(m);
+}

@@ -1,0 +1,17 @@
+// The two things that the core asks of Python.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <vector>
+
+namespace torchtpu::bindings {
+
+// Has the core find users' lines. Frames in files under `libraries` count only if no other does, and frames under
+// `internals` never do.
+void install_line_finder(std::vector<std::string> internals, std::vector<std::string> libraries);
+
+void register_decomposition(const std::string& name, const std::string& overload, const pybind11::function& function);
+
+}  // namespace torchtpu::bindings

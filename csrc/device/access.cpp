@@ -1,0 +1,71 @@
+#include "device/access.h"
+
+#include "device/allocator.h"
+#include "device/memo.h"
+#include "ir/ops.h"
+
+namespace torchtpu::device {
+namespace {
+
+// `value` as `type`, conjugated and negated if `tensor` is.
+engine::ValuePtr adapt(engine::ValuePtr value, const ir::Type& type, const at::TensorBase& tensor) {
+  const bool conjugate = tensor.is_conj();
+  const bool negate = tensor.is_neg();
+  if (value->type == type && !conjugate && !negate) return value;
+  const ir::Type source = value->type;
+  const auto make = [&] {
+    return ir::make_function({source}, [&](const ir::Values& in) {
+      ir::Value x = in[0].to(type.dtype);
+      if (conjugate) x = complex(real(x), -imag(x));
+      return ir::Values{broadcast(negate ? -x : x, type.shape)};
+    });
+  };
+  const ir::Hash key = ir::Hash().add(source.dtype).add(source.shape).add(type.dtype).add(type.shape).add(conjugate).add(negate);
+  return call_helper(tensor.device().index(), "copy", key, make, {std::move(value)});
+}
+
+}  // namespace
+
+lower::Geometry geometry_of(const at::TensorBase& tensor) {
+  return {tensor.scalar_type(), ir::Dims(tensor.sizes()), ir::Dims(tensor.strides())};
+}
+
+at::Tensor new_tensor(c10::DeviceIndex device, const lower::Geometry& geometry, engine::ValuePtr value) {
+  TORCH_CHECK_TYPE(!ir::element_name(geometry.dtype).empty(), "the tpu device does not support ", geometry.dtype,
+                   "; keep such tensors on the CPU, or convert them first");
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(new_storage(device, geometry.span()),
+                                                               c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                                               c10::scalarTypeToTypeMeta(geometry.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides);
+  if (tensor.numel() == 0) return tensor;
+  Contents& contents = *locate(tensor.storage()).contents;
+  if (value) {
+    contents.write({geometry, 0}, tensor.is_non_overlapping_and_dense(), std::move(value));
+  } else if (tensor.is_non_overlapping_and_dense()) {
+    contents.suggest(geometry);
+  }
+  return tensor;
+}
+
+Located locate(const at::TensorBase& tensor) {
+  View view{geometry_of(tensor), tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize())};
+  const c10::Storage& storage = tensor.storage();
+  TORCH_CHECK(std::cmp_less_equal(view.end(), storage.nbytes()), "expected a storage of at least ", view.end(),
+              " bytes under a tensor of shape ", tensor.sizes(), ", got one of ", storage.nbytes());
+  const Place place = locate(storage);
+  view.start += place.offset;
+  return {*place.contents, std::move(view)};
+}
+
+engine::ValuePtr read(const at::TensorBase& tensor) {
+  const auto [contents, view] = locate(tensor);
+  engine::ValuePtr value = contents.read(view);
+  return tensor.is_conj() || tensor.is_neg() ? adapt(std::move(value), view.geometry.type(), tensor) : value;
+}
+
+void write(const at::TensorBase& tensor, engine::ValuePtr value) {
+  const auto [contents, view] = locate(tensor);
+  contents.write(view, tensor.is_non_overlapping_and_dense(), adapt(std::move(value), view.geometry.type(), tensor));
+}
+
+}  // namespace torchtpu::device

@@ -1,0 +1,173 @@
+#include "device/allocator.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <array>
+#include <bit>
+
+#include "device/guard.h"
+#include "engine/runtime.h"
+
+namespace torchtpu::device {
+namespace {
+
+using c10::CachingDeviceAllocator::DeviceStats;
+
+// An address is a tag that no real pointer has, a size class, and a slot of that class's size. So addresses are
+// aligned, never overlap, and lead back to their storage; torch.load and safetensors tell aliases by them.
+constexpr uintptr_t kTag = uintptr_t{1} << 62;
+constexpr int kClassShift = 56;
+constexpr int kSmallestClass = 9;
+
+struct Allocation : Contents {
+  using Contents::Contents;
+  size_t slot = 0;
+  int size_class() const { return std::max<int>(std::bit_width<uint64_t>(bytes() - 1), kSmallestClass); }
+};
+
+class Allocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override { return allocate_on(current_device(), static_cast<int64_t>(bytes)); }
+
+  c10::DataPtr allocate_on(c10::DeviceIndex index, int64_t bytes) {
+    const c10::Device device(c10::kPrivateUse1, index);
+    const int64_t capacity = engine::capacity(index);
+    TORCH_CHECK_WITH(OutOfMemoryError, bytes >= 0 && bytes <= capacity, "tried to allocate ", bytes, " bytes on ",
+                     device, ", which has ", capacity);
+    if (bytes == 0) return {nullptr, device};
+
+    auto* allocation = new Allocation(index, bytes);
+    const auto size_class = static_cast<uintptr_t>(allocation->size_class());
+    const std::scoped_lock lock(mutex_);
+    SizeClass& slots = classes_[size_class];
+    if (slots.free.empty()) {
+      slots.free.push_back(slots.owners.size());
+      slots.owners.emplace_back();
+    }
+    allocation->slot = slots.free.back();
+    slots.free.pop_back();
+    slots.owners[allocation->slot] = allocation;
+    usage_[index].count.increase(1);
+    usage_[index].bytes.increase(bytes);
+    const uintptr_t address = kTag | size_class << kClassShift | allocation->slot << size_class;
+    return {reinterpret_cast<void*>(address), allocation, &release, device};  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  static void release(void* context);
+
+  Place find(const void* pointer) {
+    const auto address = reinterpret_cast<uintptr_t>(pointer);
+    const uintptr_t size_class = (address ^ kTag) >> kClassShift;
+    const uintptr_t rest = address & ((uintptr_t{1} << kClassShift) - 1);
+    const std::scoped_lock lock(mutex_);
+    const bool is_token = size_class < classes_.size() && rest >> size_class < classes_[size_class].owners.size();
+    Allocation* owner = is_token ? classes_[size_class].owners[rest >> size_class] : nullptr;
+    TORCH_CHECK(owner, "expected the address of a tpu storage, got ", pointer);
+    return {owner, static_cast<int64_t>(rest - (owner->slot << size_class))};
+  }
+
+  void copy_data(void* to, const void* from, size_t /*count*/) const override;
+
+  bool initialized() override { return engine::has_started(); }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& /*pointer*/, c10::Stream /*stream*/) override {}
+
+  DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    DeviceStats stats;
+    with_usage(index, [&](Usage& usage) {
+      stats.allocation[0] = stats.active[0] = stats.segment[0] = usage.count;
+      stats.allocated_bytes[0] = stats.active_bytes[0] = stats.reserved_bytes[0] = stats.requested_bytes[0] = usage.bytes;
+    });
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    with_usage(index, [](Usage& usage) {
+      usage.count.reset_accumulated();
+      usage.bytes.reset_accumulated();
+    });
+  }
+
+  void resetPeakStats(c10::DeviceIndex index) override {
+    with_usage(index, [](Usage& usage) {
+      usage.count.reset_peak();
+      usage.bytes.reset_peak();
+    });
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    const int64_t total = engine::capacity(index);
+    return {std::max<int64_t>(total - getDeviceStats(index).allocated_bytes[0].current, 0), total};
+  }
+
+ private:
+  struct SizeClass {
+    std::vector<Allocation*> owners;
+    std::vector<size_t> free;
+  };
+  struct Usage {
+    c10::CachingAllocator::Stat count, bytes;
+  };
+
+  template <class Visit>
+  void with_usage(c10::DeviceIndex index, const Visit& visit) {
+    engine::check_device(index);
+    const std::scoped_lock lock(mutex_);
+    visit(usage_[index]);
+  }
+
+  std::mutex mutex_;
+  std::array<SizeClass, kClassShift> classes_;
+  std::array<Usage, kMostDevices> usage_;
+};
+
+Allocator& allocator() {
+  static auto& instance = *new Allocator;
+  return instance;
+}
+
+void Allocator::release(void* context) {
+  const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
+  Allocator& self = allocator();
+  const std::scoped_lock lock(self.mutex_);
+  SizeClass& slots = self.classes_[allocation->size_class()];
+  slots.owners[allocation->slot] = nullptr;
+  slots.free.push_back(allocation->slot);
+  self.usage_[allocation->device()].count.decrease(1);
+  self.usage_[allocation->device()].bytes.decrease(allocation->bytes());
+}
+
+void Allocator::copy_data(void* to, const void* from, size_t count) const {
+  if (count == 0) return;
+  const Place source = locate(from);
+  const Place target = locate(to);
+  const lower::Geometry bytes = lower::Geometry::contiguous({ir::DType::Byte, {static_cast<int64_t>(count)}});
+  TORCH_CHECK(source.contents->device() == target.contents->device(), "expected storages on one tpu device");
+  target.contents->write({bytes, target.offset}, /*is_dense=*/true, source.contents->read({bytes, source.offset}));
+}
+
+REGISTER_ALLOCATOR(c10::kPrivateUse1, &allocator())
+
+}  // namespace
+
+c10::Storage new_storage(c10::DeviceIndex device, int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), bytes, allocator().allocate_on(device, bytes), &allocator(), /*resizable=*/true};
+}
+
+void resize_storage(const c10::Storage& storage, int64_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  if (std::cmp_equal(bytes, storage.nbytes())) return;
+  c10::DataPtr resized = allocator().allocate_on(storage.device().index(), bytes);
+  if (bytes > 0 && storage.nbytes() > 0) locate(resized.get()).contents->share(*locate(storage).contents);
+  storage.set_data_ptr_noswap(std::move(resized));
+  storage.set_nbytes(static_cast<size_t>(bytes));
+}
+
+Place locate(const void* address) { return allocator().find(address); }
+
+Place locate(const c10::Storage& storage) {
+  auto* own = storage.data_ptr().cast_context<Allocation>(&Allocator::release);
+  return own ? Place{own, 0} : locate(storage.data());
+}
+
+}  // namespace torchtpu::device

@@ -1,0 +1,23 @@
+// Storages on the device. Each has Contents, and a token address that is never dereferenced.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include "device/contents.h"
+
+namespace torchtpu::device {
+
+c10::Storage new_storage(c10::DeviceIndex device, int64_t bytes);
+
+// Keeps the storage's identity and as much of its values as fits.
+void resize_storage(const c10::Storage& storage, int64_t bytes);
+
+// The contents that an address points into, and how many bytes in. PyTorch makes storages that borrow an address.
+struct Place {
+  Contents* contents;
+  int64_t offset;
+};
+Place locate(const void* address);
+Place locate(const c10::Storage& storage);
+
+}  // namespace torchtpu::device

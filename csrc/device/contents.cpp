@@ -1,0 +1,117 @@
+#include "device/contents.h"
+
+#include <algorithm>
+
+#include "device/memo.h"
+#include "engine/transfer.h"
+
+namespace torchtpu::device {
+namespace {
+
+using lower::Geometry;
+
+// Filling an empty tensor row by row must not end in a concatenation of unbounded length.
+constexpr size_t kMostRanges = 512;
+
+lower::ViewPlan plan_for(const Range& range, const View& view) {
+  return {range.geometry, view.geometry, (view.start - range.start) / ir::item_size(view.geometry.dtype)};
+}
+
+}  // namespace
+
+engine::ValuePtr Contents::read(const View& view) {
+  const std::scoped_lock lock(mutex_);
+  settle(view);
+  const Range* range = find_around(view);
+  if (!range) range = &join(view.geometry.dtype);
+  if (range->start == view.start && range->geometry.matches(view.geometry)) return range->value;
+  const lower::ViewPlan plan = plan_for(*range, view);
+  return call_helper(device_, "view", plan.key(), [&] { return plan.read(); }, {range->value}, plan.offsets());
+}
+
+void Contents::write(const View& view, bool is_dense, engine::ValuePtr value) {
+  const std::scoped_lock lock(mutex_);
+  settle(view);
+  const int64_t end = view.end();
+  auto* first = std::ranges::partition_point(ranges_, [&](const Range& r) { return r.end() <= view.start; });
+  auto* last = std::ranges::partition_point(ranges_, [&](const Range& r) { return r.start < end; });
+  const bool covers = first == last ? ranges_.size() < kMostRanges : first->start >= view.start && last[-1].end() <= end;
+  if (is_dense && covers) {
+    if (first != last) value->replaces(*first->value);
+    ranges_.insert(ranges_.erase(first, last), Range{{view.start, view.geometry}, std::move(value)});
+    return;
+  }
+
+  Range* range = find_around(view);
+  if (!range || range->geometry.bytes() % ir::item_size(view.geometry.dtype) != 0) range = &join(view.geometry.dtype);
+  const lower::ViewPlan plan = plan_for(*range, view);
+  engine::ValuePtr updated = call_helper(device_, "write to a view", plan.key(), [&] { return plan.write(); },
+                                         {range->value, std::move(value)}, plan.offsets());
+  updated->replaces(*range->value);
+  *range = {{range->start, plan.written()}, std::move(updated)};
+}
+
+std::optional<Range> Contents::range_around(const View& view) {
+  const std::scoped_lock lock(mutex_);
+  settle(view);
+  const Range* range = find_around(view);
+  return range ? std::optional(*range) : std::nullopt;
+}
+
+void Contents::stage(std::span<const std::byte> bytes) {
+  const std::scoped_lock lock(mutex_);
+  staged_ = std::make_shared<const std::vector<std::byte>>(bytes.begin(), bytes.end());
+  ranges_.clear();
+}
+
+void Contents::share(Contents& other) {
+  if (&other == this) return;
+  const std::scoped_lock lock(mutex_, other.mutex_);
+  if (other.bytes_ != bytes_) other.settle({Geometry::contiguous({ir::DType::Byte, {other.bytes_}}), 0});
+  staged_ = other.staged_;
+  ranges_ = other.ranges_;
+  while (!ranges_.empty() && ranges_.back().start >= bytes_) ranges_.pop_back();
+  if (!ranges_.empty() && ranges_.back().end() > bytes_) join(ranges_.back().geometry.dtype);
+}
+
+void Contents::settle(const View& view) {
+  if (!staged_) return;
+  Geometry whole = view.geometry;
+  if (whole.bytes() != bytes_ || whole.dense_strides() != whole.strides || whole.dtype == ir::DType::Bool) {
+    const bool divides = whole.dtype != ir::DType::Bool && bytes_ % ir::item_size(whole.dtype) == 0;
+    const ir::DType dtype = divides ? whole.dtype : ir::DType::Byte;
+    whole = Geometry::contiguous({dtype, {bytes_ / ir::item_size(dtype)}});
+  }
+  const bool is_row_major = whole.matches(Geometry::contiguous(whole.type()));
+  ranges_ = {{{0, whole}, engine::upload(device_, whole.type(), staged_->data(), is_row_major ? ir::Dims() : whole.strides)}};
+  staged_.reset();
+}
+
+Range* Contents::find_around(const View& view) {
+  Range* range = std::ranges::partition_point(ranges_, [&](const Range& r) { return r.end() <= view.start; });
+  if (range == ranges_.end() || range->start > view.start || range->end() < view.end()) return nullptr;
+  return (view.start - range->start) % ir::item_size(view.geometry.dtype) == 0 ? range : nullptr;
+}
+
+Range& Contents::join(ir::DType dtype) {
+  const auto is_boolean = [](const Range& range) { return range.geometry.dtype == ir::DType::Bool; };
+  if (dtype == ir::DType::Bool && !std::ranges::all_of(ranges_, is_boolean)) dtype = ir::DType::Byte;
+  const int64_t item = ir::item_size(dtype);
+  const Geometry whole = natural_.dtype == dtype ? natural_ : Geometry::contiguous({dtype, {(bytes_ + item - 1) / item}});
+
+  ir::Hash key;
+  whole.add_to(key);
+  std::vector<lower::Piece> pieces;
+  engine::ValueList values;
+  for (const Range& range : ranges_) {
+    range.geometry.add_to(key.add(range.start));
+    pieces.push_back({range.start, range.geometry});
+    values.push_back(range.value);
+  }
+  engine::ValuePtr joined =
+      call_helper(device_, "join", key, [&] { return lower::join_pieces(pieces, whole); }, std::move(values));
+  ranges_ = {{{0, whole}, std::move(joined)}};
+  return ranges_[0];
+}
+
+}  // namespace torchtpu::device

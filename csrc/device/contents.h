@@ -1,0 +1,63 @@
+// What a storage holds: disjoint byte ranges, each an immutable value in its own shape and dtype.
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <span>
+
+#include "engine/value.h"
+#include "lower/views.h"
+
+namespace torchtpu::device {
+
+// A tensor's place in its storage. It must have elements.
+struct View {
+  lower::Geometry geometry;
+  int64_t start;  // In bytes.
+  int64_t end() const { return start + geometry.span(); }
+};
+
+struct Range : lower::Piece {
+  engine::ValuePtr value;  // In logical order: the geometry's strides say where its elements lie.
+  int64_t end() const { return start + geometry.bytes(); }
+};
+
+class Contents {
+ public:
+  Contents(c10::DeviceIndex device, int64_t bytes) : device_(device), bytes_(bytes) {}
+
+  c10::DeviceIndex device() const { return device_; }
+  int64_t bytes() const { return bytes_; }
+
+  // The shape in which to keep the whole, should it have to be joined from parts.
+  void suggest(lower::Geometry whole) { natural_ = std::move(whole); }
+
+  // Bytes that were never written read as zeros.
+  engine::ValuePtr read(const View& view);
+  void write(const View& view, bool is_dense, engine::ValuePtr value);
+
+  // The range that holds all of `view`, if one does.
+  std::optional<Range> range_around(const View& view);
+
+  // Fills the storage with bytes of unknown type, as torch.load does. They wait on the host for the first view that
+  // tells their shape and dtype, because reinterpreting bytes on the device costs a compile, and much time on a TPU.
+  void stage(std::span<const std::byte> bytes);
+
+  // Takes on the values of `other` as far as they fit. Values are immutable, so nothing is copied.
+  void share(Contents& other);
+
+ private:
+  using Ranges = c10::SmallVector<Range, 1>;
+  void settle(const View& view);
+  Range* find_around(const View& view);
+  Range& join(ir::DType dtype);
+
+  const c10::DeviceIndex device_;
+  const int64_t bytes_;
+  std::mutex mutex_;
+  Ranges ranges_;  // In order.
+  lower::Geometry natural_;
+  std::shared_ptr<const std::vector<std::byte>> staged_;
+};
+
+}  // namespace torchtpu::device

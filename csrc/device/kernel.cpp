@@ -1,0 +1,174 @@
+#include "device/kernel.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+
+#include "device/access.h"
+#include "device/decomposition.h"
+#include "device/expectation.h"
+#include "device/fallback.h"
+#include "device/generator.h"
+#include "device/indices.h"
+#include "device/lowering.h"
+#include "device/scope.h"
+#include "engine/queue.h"
+#include "engine/runtime.h"
+#include "engine/trace.h"
+#include "ir/literal.h"
+
+namespace torchtpu::device {
+namespace {
+
+c10::SmallVector<uint64_t, 2> slot_values(const lower::Lowered& lowered, const Signature& signature) {
+  using Kind = lower::SlotSource::Kind;
+  for (const lower::Requirement& requirement : lowered.requirements) {
+    std::vector<c10::Scalar> numbers;
+    for (const size_t operand : requirement.operands) numbers.push_back(host_number(*signature.operands[operand]));
+    requirement.check(numbers);
+  }
+  c10::SmallVector<uint64_t, 2> values;
+  Draw state{};
+  for (const lower::SlotSource& source : lowered.slots) {
+    const ir::DType dtype = lowered.function->slots()[values.size()].dtype;
+    if (source.kind == Kind::Seed) state = draw(signature.generator, signature.device);
+    if (source.kind == Kind::Seed || source.kind == Kind::Offset) {
+      values.push_back(source.kind == Kind::Seed ? state.seed : state.offset);
+      continue;
+    }
+    const c10::Scalar number = host_number(*signature.operands[source.operand]);
+    if (source.must_fit) ir::check_fits(number, *source.must_fit);
+    values.push_back(ir::encode(source.kind == Kind::Imaginary ? number.toComplexDouble().imag() : number, dtype));
+  }
+  return values;
+}
+
+engine::ValueList record(const lower::Lowered& lowered, const Signature& signature, const char* name) {
+  const bool has_checks = !lowered.function->checks().empty();
+  engine::Call call{.function = lowered.function, .scalars = slot_values(lowered, signature), .site = {name}};
+  if (!has_checks && lowered.function->results().empty()) return {};
+  if (has_checks) call.site.line = user_line();
+  for (const size_t operand : lowered.inputs) call.inputs.push_back(read(signature.operands[operand]->toTensor()));
+  engine::ValueList values = engine::record(signature.device, std::move(call));
+  // In Debug mode a failed check raises before anything is written.
+  if (has_checks && engine::mode == engine::Mode::Debug && !engine::Trace::current()) {
+    engine::Queue::of(signature.device).synchronize();
+  }
+  return values;
+}
+
+}  // namespace
+
+Kernel::Kernel(const Implementation& implementation, const c10::FunctionSchema& form) : implementation_(implementation) {
+  const std::vector<c10::Argument>& arguments = form.arguments();
+  for (const c10::Argument& output : form.returns()) {
+    for (size_t i = 0; output.alias_info() && i < arguments.size(); ++i) {
+      if (!arguments[i].alias_info() || arguments[i].alias_info()->beforeSets() != output.alias_info()->beforeSets()) continue;
+      targets_.push_back(i);
+      resizes_ = arguments[i].is_out();
+    }
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].name() == "dtype" && !targets_.empty()) dtype_argument_ = i;
+    if (*arguments[i].type() == *c10::ListType::ofOptionalTensors()) indices_argument_ = i;
+  }
+}
+
+void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) const {
+  if (!implementation_.rule && is_decomposing(implementation_)) return run_on_cpu(op, stack);
+  const std::span<c10::IValue> given = std::span(*stack).last(op.schema().arguments().size());
+  c10::SmallVector<at::Tensor, 3> outputs;
+  for (const size_t target : targets_) outputs.push_back(given[target].toTensor());
+  if (resizes_ && is_probing(implementation_)) return push_returns(op.schema(), std::move(outputs), *stack);
+
+  if (indices_argument_) {
+    const bool keep_mask = implementation_.rule && implementation_.rule->takes_mask;
+    given[*indices_argument_] = device_indices(given[0].toTensor(), given[*indices_argument_], keep_mask);
+  }
+  if (dtype_argument_ && given[*dtype_argument_].isNone() && given[0].isTensor() &&
+      (outputs[0].is_complex() || !given[0].toTensor().is_complex())) {
+    given[*dtype_argument_] = outputs[0].scalar_type();
+  }
+  Arguments arguments;
+  for (const c10::IValue& argument : given.first(implementation_.op.schema().arguments().size())) arguments.push_back(&argument);
+
+  const Signature signature(implementation_, arguments);
+  run_as_op(signature.device, signature.tracks_gradient, [&] {
+    Results results = compute(arguments, signature, given);
+    for (size_t i = 0; i < results.size(); ++i) {
+      Result& result = results[i];
+      if (!targets_.empty()) {
+        store(outputs[i], std::move(result));
+      } else {
+        outputs.push_back(result.geometry ? new_tensor(signature.device, *result.geometry, std::move(result.value)) : at::Tensor());
+      }
+    }
+  });
+  push_returns(op.schema(), std::move(outputs), *stack);
+}
+
+Kernel::Results Kernel::compute(const Arguments& arguments, const Signature& signature,
+                                std::span<const c10::IValue> given) const {
+  const auto lowered = lowered_for(implementation_, arguments, signature);
+  Results results;
+  if (lowered->function) {
+    for (const std::optional<lower::Geometry>& output : lowered->outputs) results.push_back({output});
+  } else {
+    for (const at::Tensor& output : run_decomposition(implementation_, arguments)) {
+      results.push_back({output.defined() ? std::optional(geometry_of(output)) : std::nullopt,
+                         output.defined() && output.numel() > 0 ? read(output) : nullptr});
+    }
+  }
+  for (size_t i = 0; i < targets_.size(); ++i) {
+    if (const auto& geometry = results[i].geometry) check_target(given[targets_[i]].toTensor(), *geometry, signature);
+  }
+  if (!lowered->function) return results;
+
+  engine::ValueList values = record(*lowered, signature, implementation_.name.c_str());
+  engine::ValuePtr* next = values.begin();
+  for (Result& result : results) {
+    if (result.geometry && result.geometry->numel() > 0) result.value = std::move(*next++);
+  }
+  for (const size_t operand : lowered->assigned) write(signature.operands[operand]->toTensor(), std::move(*next++));
+  return results;
+}
+
+void Kernel::check_target(const at::Tensor& target, const lower::Geometry& result, const Signature& signature) const {
+  const std::string& name = implementation_.name;
+  const lower::Rule* rule = implementation_.rule;
+  TORCH_CHECK(is_tpu(target) && target.device().index() == signature.device, name,
+              "(): Expected all tensors to be on the same device, but the output is on ", target.device());
+  TORCH_CHECK(resizes_ || target.sizes() == c10::IntArrayRef(result.sizes), name, "(): output with shape ", target.sizes(),
+              " doesn't match the broadcast shape ", result.sizes);
+  const bool casts = rule ? rule->casts_to_out : true;
+  TORCH_CHECK(casts ? c10::canCast(result.dtype, target.scalar_type()) : result.dtype == target.scalar_type(), name,
+              "(): result type ", result.dtype, " can't be cast to the desired output type ", target.scalar_type());
+  if (rule && rule->allows_overlap) return;
+  at::assert_no_internal_overlap(target);
+  if (!implementation_.is_pointwise) return;
+  for (const c10::IValue* operand : signature.operands) {
+    if (operand->isTensor()) at::assert_no_partial_overlap(target, operand->toTensor());
+  }
+}
+
+void Kernel::store(const at::Tensor& target, Result result) const {
+  if (!result.geometry) return;
+  if (resizes_ && at::native::resize_output(target, result.geometry->sizes)) {
+    target.unsafeGetTensorImpl()->set_sizes_and_strides(result.geometry->sizes, result.geometry->strides);
+  }
+  if (result.value) write(target, std::move(result.value));
+}
+
+void Kernel::push_returns(const c10::FunctionSchema& schema, c10::SmallVector<at::Tensor, 3> outputs,
+                          torch::jit::Stack& stack) const {
+  torch::jit::drop(stack, schema.arguments().size());
+  at::Tensor* next = outputs.begin();
+  for (const c10::Argument& output : schema.returns()) {
+    switch (output.type()->kind()) {
+      case c10::TypeKind::ListType: stack.emplace_back(std::vector<at::Tensor>(next, outputs.end())); break;
+      case c10::TypeKind::IntType: stack.emplace_back(0); break;  // Attention's sequence lengths, for nested tensors.
+      default: stack.emplace_back(std::move(*next++));
+    }
+  }
+}
+
+}  // namespace torchtpu::device

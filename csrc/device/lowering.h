@@ -1,0 +1,12 @@
+// From a signature to its Function: the memo, and the miss that runs a C++ lowering.
+#pragma once
+
+#include "device/signature.h"
+
+namespace torchtpu::device {
+
+// Its `function` is null for a decomposition that cannot be traced, and must be run each time.
+std::shared_ptr<const lower::Lowered> lowered_for(const Implementation& implementation, const Arguments& arguments,
+                                                  const Signature& signature);
+
+}  // namespace torchtpu::device

@@ -1,0 +1,15 @@
+// Calls of the small Functions that move data between storages and ops.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "engine/value.h"
+
+namespace torchtpu::device {
+
+// Records a call of the Function that `make` gives, and gives its result. `make` runs only for a new `purpose` and `key`.
+engine::ValuePtr call_helper(c10::DeviceIndex device, const char* purpose, ir::Hash key,
+                             c10::function_ref<ir::FunctionPtr()> make, engine::ValueList inputs,
+                             c10::SmallVector<uint64_t, 2> scalars = {});
+
+}  // namespace torchtpu::device

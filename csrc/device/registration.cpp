@@ -1,0 +1,143 @@
+#include "device/registration.h"
+
+#include <torch/library.h>
+
+#include <algorithm>
+#include <map>
+#include <sstream>
+
+#include "device/access.h"
+#include "device/kernel.h"
+#include "device/scope.h"
+
+namespace torchtpu::device {
+namespace {
+
+using c10::DispatchKey;
+using c10::OperatorHandle;
+
+torch::Library& library_for(const OperatorHandle& op) {
+  static auto& libraries = *new std::map<std::string, torch::Library>;
+  const std::string space(op.operator_name().getNamespace().value_or(""));
+  return libraries.try_emplace(space, torch::Library::IMPL, space, DispatchKey::PrivateUse1, __FILE__, __LINE__).first->second;
+}
+
+void install(const OperatorHandle& op, torch::CppFunction kernel) {
+  library_for(op).impl(c10::toString(op.operator_name()).c_str(), std::move(kernel));
+}
+
+// The overloads of each op, by its name without the namespace.
+const std::multimap<std::string, OperatorHandle>& overloads() {
+  static const auto all = [] {
+    std::multimap<std::string, OperatorHandle> found;
+    for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+      const std::optional<OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
+      const std::string_view space = name.getNamespace().value_or("");
+      if (op && (space == "aten" || space == "torchtpu")) found.emplace(name.name.substr(space.size() + 2), *op);
+    }
+    return found;
+  }();
+  return all;
+}
+
+std::ranges::subrange<std::multimap<std::string, OperatorHandle>::const_iterator> overloads_of(const std::string& base) {
+  const auto [first, last] = overloads().equal_range(base);
+  return {first, last};
+}
+
+// An op that PyTorch differentiates through its parts would silently lose its gradient to a kernel of ours.
+bool can_take(const OperatorHandle& op) {
+  const bool is_implicit = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) && !op.hasKernelForDispatchKey(DispatchKey::CPU);
+  return !is_implicit && !op.hasKernelForDispatchKey(DispatchKey::PrivateUse1);
+}
+
+size_t count_outs(const OperatorHandle& op) { return std::ranges::count_if(op.schema().arguments(), &c10::Argument::is_out); }
+
+bool is_form_of(const OperatorHandle& form, const OperatorHandle& op, size_t outs) {
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  const auto same_type = [](const c10::Argument& a, const c10::Argument& b) { return *a.type() == *b.type(); };
+  return can_take(form) && count_outs(form) == outs && form.schema().arguments().size() == arguments.size() + outs &&
+         form.schema().returns().size() == op.schema().returns().size() &&
+         std::equal(arguments.begin(), arguments.end(), form.schema().arguments().begin(), same_type);
+}
+
+// "_index_put_impl_" is "index_put" to its users.
+std::string familiar_name(std::string name) {
+  name = name.substr(name.find_first_not_of('_'));
+  for (const std::string_view suffix : {"_", "_", "_impl", "_forward", "_overrideable"}) {
+    if (name.ends_with(suffix)) name.resize(name.size() - suffix.size());
+  }
+  return name;
+}
+
+void install_forms(const OperatorHandle& op, const lower::Rule* rule, Decomposition decomposition) {
+  static auto& implementations = *new std::deque<Implementation>;
+  const std::string base = op.schema().name().substr(op.schema().name().find("::") + 2);
+  const bool is_pointwise = rule ? rule->is_pointwise : op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded);
+  Implementation& implementation =
+      implementations.emplace_back(op, familiar_name(base), rule, std::move(decomposition), is_pointwise);
+  const auto install_form = [&](const OperatorHandle& form) {
+    install(form, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(implementation, form.schema())));
+  };
+  install_form(op);
+  if (op.schema().is_mutable()) return;
+
+  for (const auto& [name, form] : overloads_of(base.starts_with("__") ? "__i" + base.substr(2) : base + "_")) {
+    if (is_form_of(form, op, 0)) install_form(form);
+  }
+  for (const auto& [name, form] : overloads_of(base)) {
+    if (op.schema().returns().empty() || !is_form_of(form, op, op.schema().returns().size())) continue;
+    install_form(form);
+    implementation.is_structured = op.hasKernelForDispatchKey(DispatchKey::CPU) &&
+                                   op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
+  }
+}
+
+void install_rule(const lower::Rule& rule, const std::string& name) {
+  const size_t dot = name.find('.');
+  const std::string wanted = dot == std::string::npos ? "" : name.substr(dot + 1);
+  bool found = false;
+  for (const auto& [base, op] : overloads_of(name.substr(0, dot))) {
+    const std::string& overload = op.schema().overload_name();
+    const bool matches = wanted.empty() ? can_take(op) && count_outs(op) == 0 : wanted == (overload.empty() ? "default" : overload);
+    if (!matches || op.schema().arguments().size() != rule.is_operand.size()) continue;
+    install_forms(op, &rule, {});
+    found = true;
+  }
+  TORCH_INTERNAL_ASSERT(found, "no op matches the lowering of ", name);
+}
+
+// PyTorch's generic foreach kernels call the op on each tensor. Run as one op, they are one launch in every mode.
+void run_foreach(const OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto run = [&] { op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack); };
+  for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (!argument.isTensorList() || argument.toListRef().empty()) continue;
+    const at::Tensor& first = argument.toListRef()[0].toTensor();
+    if (is_tpu(first)) return run_as_op(first.device().index(), first.requires_grad(), run);
+  }
+  run();
+}
+
+}  // namespace
+
+void register_lowerings() {
+  static auto& own_ops = *new torch::Library(torch::Library::FRAGMENT, "torchtpu", std::nullopt, __FILE__, __LINE__);
+  for (const lower::Rule& rule : lower::rules()) {
+    if (!rule.schema.empty()) own_ops.def(rule.schema.c_str());
+  }
+  for (const lower::Rule& rule : lower::rules()) {
+    std::istringstream names(rule.ops);
+    for (std::string name; names >> name;) install_rule(rule, name);
+  }
+  for (const auto& [name, op] : overloads()) {
+    if (name.starts_with("_foreach_") && op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)) {
+      install(op, torch::CppFunction::makeFromBoxedFunction<&run_foreach>());
+    }
+  }
+}
+
+void register_decomposition(const OperatorHandle& op, Decomposition decomposition) {
+  if (!op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) install_forms(op, nullptr, std::move(decomposition));
+}
+
+}  // namespace torchtpu::device

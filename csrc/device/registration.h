@@ -1,0 +1,14 @@
+// Gives the dispatcher a kernel for each lowering and decomposition, in the functional, in-place and out= forms.
+#pragma once
+
+#include "device/implementation.h"
+
+namespace torchtpu::device {
+
+// Not done at import, so that `import torch` stays as quick as it was.
+void register_lowerings();
+
+// Does nothing if the op has a kernel for the device already.
+void register_decomposition(const c10::OperatorHandle& op, Decomposition decomposition);
+
+}  // namespace torchtpu::device

@@ -1,0 +1,24 @@
+// What surrounds one op: the cut before it, the cut after it, and the user's line.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/util/FunctionRef.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace torchtpu::device {
+
+// Runs `body` as one op. Ops that it calls are part of it, so in Strict mode all of it is one launch.
+// `tracks_gradient` says whether an operand requires a gradient.
+void run_as_op(c10::DeviceIndex device, bool tracks_gradient, c10::function_ref<void()> body);
+
+// Runs `body` with the thread's dispatch state as a new thread has it: no modes, no autocast and no transforms.
+void run_with_plain_dispatch(c10::function_ref<void()> body);
+
+// "train.py:41". Finding it takes the GIL, so it must not be asked for under a lock.
+std::shared_ptr<const std::string> user_line();
+void set_line_finder(std::function<std::string()> find);
+
+}  // namespace torchtpu::device

@@ -1,0 +1,81 @@
+// A Function: a small immutable graph of primitives with typed inputs and outputs.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/hash.h"
+#include "ir/primitive.h"
+#include "ir/type.h"
+
+namespace torchtpu::ir {
+
+class Function;
+using FunctionPtr = std::shared_ptr<const Function>;
+
+// The number of a value within its Function. A node's results have consecutive numbers.
+using Id = uint32_t;
+
+struct Node {
+  Prim prim{};
+  c10::SmallVector<Id, 3> operands{};
+  DType dtype = DType::Undefined;  // The result's element type, where the operands do not settle it.
+  std::vector<Dims> attrs{};       // Structure: dimension numbers, windows, bit patterns.
+  std::vector<Dims> sizes{};       // Numbers that follow the inputs' sizes: shapes, bounds, paddings.
+  std::string text{};
+  std::vector<FunctionPtr> regions{};
+  std::vector<Type> types{};  // Of the results. The builder fills them in, except for a custom call.
+  Id result = 0;
+};
+
+// A host scalar that a call passes as data, so that a new value needs no new program.
+struct Slot {
+  DType dtype;
+  // Offsets compile better as constants, so they become data only once a program has seen them move.
+  bool is_offset = false;
+};
+
+// What to raise when a check fails. The message's "{}" stands for the offending number, "{0}" and "{1}" for `bounds`.
+struct Check {
+  Fault fault;
+  std::string message;
+  Dims bounds;
+};
+
+class Function {
+ public:
+  // Drops the nodes that neither a result nor a check needs. Inputs and slots keep their places.
+  Function(std::vector<Node> nodes, std::vector<Id> results, std::vector<Type> inputs, std::vector<Slot> slots);
+
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<Id>& results() const { return results_; }
+  const std::vector<Type>& inputs() const { return inputs_; }
+  const std::vector<Slot>& slots() const { return slots_; }
+  const std::vector<Check>& checks() const { return checks_; }
+  const Type& type(Id id) const { return *types_[id]; }
+  size_t value_count() const { return types_.size(); }
+
+  // Equal for Functions that differ only in their sizes. Sizes of 0 and 1 count as structure.
+  const Hash& structure() const { return structure_; }
+  // Equal for equal Functions.
+  const Hash& hash() const { return hash_; }
+
+  Function(const Function&) = delete;
+  Function& operator=(const Function&) = delete;
+
+ private:
+  void keep_live(std::vector<Node> nodes);
+  void compute_hashes();
+
+  std::vector<Node> nodes_;
+  std::vector<Id> results_;
+  std::vector<Type> inputs_;
+  std::vector<Slot> slots_;
+  std::vector<Check> checks_;
+  std::vector<const Type*> types_;
+  Hash structure_;
+  Hash hash_;
+};
+
+}  // namespace torchtpu::ir

@@ -1,0 +1,209 @@
+#include "ir/printer.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <bit>
+#include <cmath>
+
+#include "ir/literal.h"
+
+namespace torchtpu::ir {
+namespace {
+
+using fmt::format;
+using std::string;
+
+template <class Range, class Spell>
+string commas(const Range& items, Spell spell) {
+  string text;
+  for (const auto& item : items) text += (text.empty() ? "" : ", ") + spell(item);
+  return text;
+}
+
+string spell(const Type& type) {
+  return format("tensor<{}{}{}>", fmt::join(type.shape, "x"), type.shape.empty() ? "" : "x", element_name(type.dtype));
+}
+
+string list(const Dims& dims) { return format("[{}]", fmt::join(dims, ", ")); }
+string array(const Dims& dims) { return dims.empty() ? "array<i64>" : format("array<i64: {}>", fmt::join(dims, ", ")); }
+
+string padding(const Dims& low, const Dims& high) {
+  const string pairs = commas(range(std::ssize(low)), [&](int64_t i) { return list({low[i], high[i]}); });
+  return format("dense<[{}]> : tensor<{}x2xi64>", pairs, low.size());
+}
+
+string number(DType dtype, uint64_t bits) {
+  if (dtype == DType::Bool) return bits ? "true" : "false";
+  if (is_integer(dtype)) {
+    const int64_t unused = 64 - 8 * item_size(dtype);
+    return c10::isSignedType(dtype) ? format("{}", static_cast<int64_t>(bits << unused) >> unused) : format("{}", bits);
+  }
+  const float single = std::bit_cast<float>(static_cast<uint32_t>(bits));
+  if (dtype == DType::Float && std::isfinite(single)) return format("{:.8e}", single);
+  return format("0x{:0{}X}", bits, 2 * item_size(dtype));
+}
+
+string literal(const Node& node, uint64_t bits) {
+  return format("value = dense<{}> : {}", number(node.dtype, bits), spell(node.types[0]));
+}
+
+string precision(const Dims& code) {
+  constexpr const char* kNames[] = {"DEFAULT", "HIGH", "HIGHEST"};
+  return format("precision_config = [#stablehlo<precision {0}>, #stablehlo<precision {0}>]", kNames[code[0]]);
+}
+
+// A convolution operand's dimensions in StableHLO's notation, such as [b, 0, 1, f].
+string roles(const Dims& places, const char* first, const char* second) {
+  return "[" + commas(inverse(places), [&](int64_t role) {
+    return role < 2 ? string(role == 0 ? first : second) : std::to_string(role - 2);
+  }) + "]";
+}
+
+string convolution(const Node& node) {
+  const std::vector<Dims>& attrs = node.attrs;
+  return format(
+      "dimension_numbers = #stablehlo.conv<{}x{}->{}>, window_strides = {}, lhs_dilation = {}, rhs_dilation = {}, "
+      "padding = {}, feature_group_count = {} : i64, batch_group_count = {} : i64, {}",
+      roles(attrs[0], "b", "f"), roles(attrs[1], "o", "i"), roles(attrs[2], "b", "f"), array(attrs[3]), array(attrs[4]),
+      array(attrs[5]), padding(node.sizes[0], node.sizes[1]), attrs[6][0], attrs[6][1], precision(attrs[7]));
+}
+
+string addressing(const Node& node, const Type& operand, const Type& index) {
+  const std::vector<Dims>& attrs = node.attrs;
+  const Dims whole = complement(operand.rank(), join(attrs[0], attrs[1]));
+  const int64_t vector_dim = index.rank() - 1;
+  const string window = list(range(vector_dim, vector_dim + std::ssize(whole)));
+  const string collapsed = list(complement(operand.rank(), join(whole, attrs[1])));
+  if (node.prim == Prim::Scatter) {
+    return format(
+        "scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = {}, inserted_window_dims = {}, "
+        "input_batching_dims = {}, scatter_indices_batching_dims = {}, scatter_dims_to_operand_dims = {}, "
+        "index_vector_dim = {}>",
+        window, collapsed, list(attrs[1]), list(attrs[2]), list(attrs[0]), vector_dim);
+  }
+  Dims sizes(operand.rank(), 1);
+  for (const int64_t dim : whole) sizes[dim] = operand.shape[dim];
+  return format(
+      "dimension_numbers = #stablehlo.gather<offset_dims = {}, collapsed_slice_dims = {}, operand_batching_dims = {}, "
+      "start_indices_batching_dims = {}, start_index_map = {}, index_vector_dim = {}>, slice_sizes = {}",
+      window, collapsed, list(attrs[1]), list(attrs[2]), list(attrs[0]), vector_dim, array(sizes));
+}
+
+string attributes(const Function& function, const Node& node) {
+  constexpr const char* kDirections[] = {"EQ", "NE", "LT", "LE", "GT", "GE"};
+  constexpr const char* kTransforms[] = {"FFT", "IFFT", "RFFT", "IRFFT"};
+  const std::vector<Dims>& attrs = node.attrs;
+  const std::vector<Dims>& sizes = node.sizes;
+  switch (node.prim) {
+    case Prim::Constant: return literal(node, attrs[0][0]);
+    case Prim::Size: return literal(node, encode(sizes[0][0], node.dtype));
+    case Prim::Iota: return format("iota_dimension = {} : i64", attrs[0][0]);
+    case Prim::Compare:
+      return format("comparison_direction = #stablehlo<comparison_direction {}>", kDirections[attrs[0][0]]);
+    case Prim::Broadcast: return "broadcast_dimensions = " + array(attrs[0]);
+    case Prim::Transpose: return "permutation = " + array(attrs[0]);
+    case Prim::Reverse:
+    case Prim::Reduce: return "dimensions = " + array(attrs[0]);
+    case Prim::Slice:
+      return format("start_indices = {}, limit_indices = {}, strides = {}", array(sizes[0]), array(sizes[1]),
+                    array(attrs[0]));
+    case Prim::DynamicSlice: return "slice_sizes = " + array(sizes[0]);
+    case Prim::Pad:
+      return format("edge_padding_low = {}, edge_padding_high = {}, interior_padding = {}", array(sizes[0]),
+                    array(sizes[1]), array(attrs[0]));
+    case Prim::Concatenate: return format("dimension = {} : i64", attrs[0][0]);
+    case Prim::Gather:
+    case Prim::Scatter: return addressing(node, function.type(node.operands[0]), function.type(node.operands[1]));
+    case Prim::ReduceWindow:
+      return format("window_dimensions = {}, window_strides = {}, window_dilations = {}, padding = {}", array(sizes[0]),
+                    array(attrs[0]), array(attrs[1]), padding(sizes[1], sizes[2]));
+    case Prim::Sort: return format("dimension = {} : i64, is_stable = true", attrs[0][0]);
+    case Prim::TopK: return format("k = {} : i64", sizes[0][0]);
+    case Prim::Dot:
+      return format(
+          "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = {}, rhs_batching_dimensions = {}, "
+          "lhs_contracting_dimensions = {}, rhs_contracting_dimensions = {}>, {}",
+          list(attrs[0]), list(attrs[1]), list(attrs[2]), list(attrs[3]), precision(attrs[4]));
+    case Prim::Convolution: return convolution(node);
+    case Prim::Fft:
+      return format("fft_type = #stablehlo<fft_type {}>, fft_length = {}", kTransforms[attrs[0][0]], array(sizes[0]));
+    case Prim::Cholesky: return "lower = true";
+    case Prim::TriangularSolve:
+      return format("left_side = true, lower = {}, unit_diagonal = {}, transpose_a = #stablehlo<transpose NO_TRANSPOSE>",
+                    attrs[0][0] != 0, attrs[1][0] != 0);
+    case Prim::RandomBits: return "rng_algorithm = #stablehlo<rng_algorithm PHILOX>";
+    case Prim::CustomCall: {
+      const size_t space = node.text.find(' ');
+      return format(R"(call_target_name = "{}", backend_config = "{}")", node.text.substr(0, space),
+                    node.text.substr(space + 1));
+    }
+    default: return "";
+  }
+}
+
+class Printer {
+ public:
+  string module(const Function& function, const std::vector<int32_t>& donations) && {
+    const string parameters = commas(range(std::ssize(function.inputs())), [&](int64_t i) {
+      const bool donated = i < std::ssize(donations) && donations[i] >= 0;
+      return format("%arg{}: {}{}", i, spell(function.inputs()[i]),
+                    donated ? format(" {{tf.aliasing_output = {} : i32}}", donations[i]) : "");
+    });
+    text_ = format("module @torchtpu {{\n  func.func @main({}) -> ({}) {{\n", parameters,
+                   types(function, function.results()));
+    body(function, "", "func.return", "    ");
+    return std::move(text_) + "  }\n}\n";
+  }
+
+ private:
+  template <class Ids>
+  static string types(const Function& function, const Ids& ids) {
+    return commas(ids, [&](Id id) { return spell(function.type(id)); });
+  }
+
+  // MLIR forbids a region to reuse an outer name, so each depth has its own `scope` prefix.
+  void body(const Function& function, const string& scope, std::string_view terminator, const string& indent) {
+    std::vector<string> names;
+    const auto uses = [&](const auto& ids) { return commas(ids, [&](Id id) { return names[id]; }); };
+    for (const Node& node : function.nodes()) {
+      TORCH_INTERNAL_ASSERT(node.prim != Prim::Slot && node.prim != Prim::Check, "only a linked program can be printed");
+      if (node.prim == Prim::Parameter) {
+        names.push_back(format("%{}arg{}", scope, node.attrs[0][0]));
+        continue;
+      }
+      const string results = commas(node.types, [&](const Type&) {
+        return names.emplace_back(format("%{}{}", scope, names.size()));
+      });
+      const std::string_view name = name_of(node.prim == Prim::Size ? Prim::Constant : node.prim);
+      text_ += format("{}{} = \"{}\"({})", indent, results, name, uses(node.operands));
+      regions(node, scope + "r", indent);
+      if (const string listed = attributes(function, node); !listed.empty()) text_ += " {" + listed + "}";
+      text_ += format(" : ({}) -> ({})\n", types(function, node.operands), commas(node.types, spell));
+    }
+    text_ += format("{}\"{}\"({}) : ({}) -> ()\n", indent, terminator, uses(function.results()),
+                    types(function, function.results()));
+  }
+
+  void regions(const Node& node, const string& scope, const string& indent) {
+    for (size_t i = 0; i < node.regions.size(); ++i) {
+      const Function& region = *node.regions[i];
+      const string parameters = commas(range(std::ssize(region.inputs())), [&](int64_t k) {
+        return format("%{}arg{}: {}", scope, k, spell(region.inputs()[k]));
+      });
+      text_ += format("{}{{\n{}^bb0({}):\n", i == 0 ? " (" : ", ", indent, parameters);
+      body(region, scope, "stablehlo.return", indent + "  ");
+      text_ += indent + (i + 1 == node.regions.size() ? "})" : "}");
+    }
+  }
+
+  string text_;
+};
+
+}  // namespace
+
+string print(const Function& function, const std::vector<int32_t>& donations) {
+  return Printer().module(function, donations);
+}
+
+}  // namespace torchtpu::ir

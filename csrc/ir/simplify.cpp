@@ -1,0 +1,71 @@
+#include "ir/simplify.h"
+
+#include <algorithm>
+
+#include "ir/ops.h"
+
+namespace torchtpu::ir {
+namespace {
+
+bool comes_from(Value value, Prim prim) { return value.node().prim == prim; }
+
+// XLA rejects several ops on arrays without elements, though the results are plain.
+Values without_elements(const Node& node, const Values& operands) {
+  const auto is_empty = [](const Type& type) { return type.numel() == 0; };
+  if (node.prim == Prim::Broadcast && operands[0].rank() == 0) return {};
+  if (node.prim == Prim::Scatter && (is_empty(operands[0].type()) || is_empty(operands[2].type()))) return {operands[0]};
+
+  const bool reads_elements = node.prim == Prim::Gather || node.prim == Prim::Dot || node.prim == Prim::Convolution;
+  const bool reads_nothing = reads_elements && (is_empty(operands[0].type()) || is_empty(operands[1].type()));
+  if (!reads_nothing && !std::ranges::all_of(node.types, is_empty)) return {};
+  Values results;
+  for (const Type& type : node.types) results.push_back(full(type, 0));
+  return results;
+}
+
+Value constant_slice(const Node& node, const Values& operands) {
+  Dims starts;
+  Dims limits;
+  for (size_t dim = 0; dim < node.sizes[0].size(); ++dim) {
+    const Value start = operands[dim + 1];
+    if (!comes_from(start, Prim::Constant)) return {};
+    starts.push_back(start.node().attrs[0][0]);
+    limits.push_back(starts.back() + node.sizes[0][dim]);
+    if (starts.back() < 0 || limits.back() > operands[0].shape()[dim]) return {};
+  }
+  return slice(operands[0], starts, limits);
+}
+
+Value rewrite(const Node& node, const Values& operands) {
+  const Value x = operands[0];
+  const bool same_type = x.type() == node.types[0];
+  switch (node.prim) {
+    case Prim::Convert:
+    case Prim::Bitcast:
+    case Prim::Slice: return same_type ? x : Value();
+    case Prim::Broadcast: return same_type && std::ranges::is_sorted(node.attrs[0]) ? x : Value();
+    case Prim::Concatenate: return operands.size() == 1 ? x : Value();
+    case Prim::Reverse: return node.attrs[0].empty() ? x : Value();
+    case Prim::Pad: return same_type && node.sizes[0] == Dims(x.rank(), 0) && node.sizes[1] == node.sizes[0] ? x : Value();
+    case Prim::DynamicSlice: return same_type ? x : constant_slice(node, operands);
+    case Prim::DynamicUpdateSlice: return operands[1].type() == x.type() ? operands[1] : Value();
+    case Prim::Reshape:
+      if (same_type) return x;
+      return comes_from(x, Prim::Reshape) ? reshape(x.operand(0), node.sizes[0]) : Value();
+    case Prim::Transpose:
+      if (std::ranges::is_sorted(node.attrs[0])) return x;
+      return comes_from(x, Prim::Transpose) ? transpose(x.operand(0), take(x.node().attrs[0], node.attrs[0])) : Value();
+    default: return {};
+  }
+}
+
+}  // namespace
+
+Values simplify(const Node& node, const Values& operands) {
+  if (node.types.empty()) return {};
+  if (Values results = without_elements(node, operands); !results.empty()) return results;
+  const Value result = operands.empty() ? Value() : rewrite(node, operands);
+  return result.defined() ? Values{result} : Values{};
+}
+
+}  // namespace torchtpu::ir

@@ -1,0 +1,118 @@
+// The vocabulary that lowerings share. Only they include this.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "ir/literal.h"
+#include "ir/ops.h"
+#include "lower/registry.h"
+
+namespace torchtpu::lower {
+
+using namespace ir;
+using c10::Scalar;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+inline const Geometry& expected(size_t output = 0) { return Context::current().expected(output); }
+
+// The user's matmul precision where it applies, which is to float32 and wider.
+Precision precision_for(DType dtype);
+
+// Checks. The op's name is put before each message by the caller of the lowering.
+void expect_float(const Tensor& x);
+void expect_same_dtype(const Tensor& a, const Tensor& b);
+void expect_shape(const Tensor& x, const Dims& shape, std::string_view name);  // None passes.
+void expect_index_dtype(const Tensor& index);
+
+// Raises at run time unless all of `index` is in [0, size), or, with `wrap`, in [-size, size). Gives the index
+// wrapped, in the narrowest type that serves.
+Value checked_index(Value index, int64_t size, bool wrap = false, Fault fault = Fault::Index);
+
+// Raises at run time unless all of `holds` is true.
+void check_all(Value holds, const std::string& message, Fault fault = Fault::Runtime);
+
+// Dimensions.
+int64_t wrap_dim(int64_t dim, int64_t rank);
+Dims wrap_dims(const Dims& dims, int64_t rank);  // Sorted; none means all.
+Dims with(Dims dims, int64_t dim, int64_t value);
+Dims per_dimension(const Dims& values, int64_t count);  // One value stands for all.
+
+// Shapes.
+Value flatten(Value x);
+Value at_least_1d(Value x);
+Value unsqueeze(Value x, int64_t dim);
+Value move_dim(Value x, int64_t from, int64_t to);
+Value narrow(Value x, int64_t dim, int64_t start, int64_t length);
+Value pick(Value x, int64_t dim, int64_t position);  // Drops the dimension.
+Value keep_dims(Value reduced, const Dims& shape, const Dims& dims, bool keep = true);
+Value spread(Value reduced, const Dims& shape, const Dims& dims);  // Broadcasts a reduction over `dims` back.
+Value positions(const Dims& shape, int64_t dim);                   // An iota that can index `shape`.
+Value positions(int64_t count);
+
+// Indexing, by coordinates that are in range.
+Value take_along(Value x, int64_t dim, Value index);  // As torch.gather, with equal sizes in the other dimensions.
+Value take_rows(Value x, int64_t dim, Value index);   // As index_select, with the index's shape in place of `dim`.
+Value put_rows(Value x, int64_t dim, Value index, Value rows, const Combiner& combine);  // The inverse of take_rows.
+Value put_along(Value x, int64_t dim, Value index, Value updates, const Combiner& combine);  // That of take_along.
+
+// Combiners.
+inline Value plus(Value a, Value b) { return a + b; }
+inline Value times(Value a, Value b) { return a * b; }
+inline Value second(Value, Value b) { return b; }
+inline Value greater_of(Value a, Value b) { return maximum(a, b); }
+inline Value lesser_of(Value a, Value b) { return minimum(a, b); }
+Body as_body(const Combiner& combine);
+
+// Reductions, which drop `dims`.
+Value fold(Value x, const Dims& dims, const Scalar& initial, const Combiner& combine);
+Value sum(Value x, const Dims& dims);
+Value mean(Value x, const Dims& dims);
+Value amax(Value x, const Dims& dims);
+Value amin(Value x, const Dims& dims);
+Value any(Value x, const Dims& dims);
+inline Dims all_dims(Value x) { return range(x.rank()); }
+Value count(const Dims& shape, const Dims& dims, DType dtype);  // The elements that a reduction covers.
+Values scan(const Values& xs, const Values& initial, int64_t dim, const Body& combine);
+Value cumsum(Value x, int64_t dim);
+
+// Of two (value, position) pairs the one with the greatest or least value. NaN wins, and then the first position.
+Body extreme_of(bool greatest);
+
+// Elementwise.
+Value is_nan(Value x);
+Value magnitude(Value x);  // The absolute value, for unsigned types too.
+Value conjugate(Value x);
+Value clamp(Value x, const Term& low, const Term& high);
+Value sign_bit(Value x);
+Value copy_sign(Value x, Value sign);
+Value log_add_exp(Value a, Value b);
+Value softmax(Value x, int64_t dim);
+
+// A matrix product over leading batch dimensions, accumulated in the wide type and left in it.
+Value matmul(Value a, Value b);
+
+// One op's stream of random numbers.
+class Random {
+ public:
+  Random() : Random(Context::current().draw()) {}
+  explicit Random(std::pair<Value, Value> state) : seed_(state.first), offset_(state.second) {}
+
+  Value bits(const Type& type);
+  Value uniform(const Type& type);  // In [0, 1), with as many random bits as the type's precision.
+  Value normal(const Type& type);
+  Value bernoulli(Value probability, const Dims& shape);
+
+  Value seed() const { return seed_; }
+  Value offset() const { return offset_; }
+
+ private:
+  Value seed_;
+  Value offset_;
+  uint64_t draws_ = 0;
+};
+
+}  // namespace torchtpu::lower

@@ -1,0 +1,139 @@
+// One run of a lowering: its operands, known by their metadata alone, and the Function that it builds from them.
+#pragma once
+
+#include <c10/core/Scalar.h>
+
+#include <optional>
+#include <variant>
+
+#include "ir/builder.h"
+#include "lower/geometry.h"
+
+namespace torchtpu::lower {
+
+// A tensor or number among an op's arguments, whose value arrives only when the Function is called.
+struct Operand {
+  Geometry geometry;
+  bool on_host = false;  // A number, or a CPU tensor without dimensions.
+  bool is_one = false;   // The integer 1, which is what `alpha` and `beta` default to.
+  bool wraps = true;     // Whether a value out of an element type's range wraps around or is an error.
+};
+
+// Where a call gets the value of one slot.
+struct SlotSource {
+  enum class Kind : uint8_t { Real, Imaginary, Seed, Offset } kind;
+  size_t operand = 0;
+  std::optional<ir::DType> must_fit{};
+};
+
+// A condition on numbers that are data, which every call must test. `check` raises if it does not hold.
+struct Requirement {
+ using Check = std::function<void(const std::vector<c10::Scalar>&)>;
+  std::vector<size_t> operands;
+  Check check;
+};
+
+// What is memoised for a signature.
+struct Lowered {
+  ir::FunctionPtr function;
+  std::vector<size_t> inputs;  // The operand that each of the function's inputs reads.
+  std::vector<SlotSource> slots;
+  std::vector<Requirement> requirements;
+  // The function gives a result for each output that has elements, and then one for each operand that it assigns.
+  std::vector<std::optional<Geometry>> outputs;
+  std::vector<size_t> assigned;
+};
+
+class Context;
+
+// A lowering's handle on an operand. It becomes an input or a slot only if its value is asked for.
+class Tensor {
+ public:
+  Tensor() = default;
+  Tensor(Context* context, size_t index) : context_(context), index_(index) {}
+
+  bool defined() const { return context_ != nullptr; }
+  const Geometry& geometry() const { return operand().geometry; }
+  ir::DType dtype() const { return geometry().dtype; }
+  const ir::Dims& shape() const { return geometry().sizes; }
+  ir::Type type() const { return geometry().type(); }
+  int64_t rank() const { return std::ssize(shape()); }
+  int64_t numel() const { return geometry().numel(); }
+  int64_t size(int64_t dim) const;
+  bool is_one() const { return operand().is_one; }
+
+  ir::Value value() const { return as(dtype()); }
+  ir::Value as(ir::DType dtype) const;
+  ir::Value wide() const;                    // In the type that PyTorch computes in: float32 for the narrow floats.
+  ir::Value checked(ir::DType dtype) const;  // As `as`, but a number that `dtype` cannot hold is an error.
+  ir::Value promoted() const;                // In the type that the op computes in.
+
+  // Gives the tensor a new value, as batch norm does with its running statistics.
+  void assign(ir::Value value) const;
+
+ private:
+ friend class Context;
+ const Operand& operand() const;
+  Context* context_ = nullptr;
+  size_t index_ = 0;
+};
+
+using Tensors = std::vector<Tensor>;
+
+// An argument of an op. Numbers, flags and element types that are not operands are constants, and part of the key.
+using Argument = std::variant<std::monostate, Tensor, Tensors, c10::Scalar, ir::Dims, std::vector<double>, std::string>;
+
+struct Output {
+  Output() = default;
+  Output(ir::Value value, ir::Dims strides = {}) : value(value), strides(std::move(strides)) {}
+  ir::Value value;
+  ir::Dims strides;  // Contiguous if empty.
+};
+
+using Outputs = std::vector<Output>;
+
+// What the CPU's own code says about a call, where it can be asked without computing.
+struct Expectation {
+  std::vector<Geometry> outputs;  // The lowering's results are cast and shaped to these.
+  ir::DType common = ir::DType::Undefined;  // For a pointwise op, the type that its operands are promoted to.
+};
+
+class Context {
+ public:
+  Context(std::vector<Operand> operands, Expectation expectation, ir::Precision precision);
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  static Context& current();
+
+  const Geometry& expected(size_t output) const { return expectation_.outputs.at(output); }
+  ir::Precision precision() const { return precision_; }
+
+  // The seed and offset of a fresh stream of random numbers.
+  std::pair<ir::Value, ir::Value> draw();
+
+  // Has each call pass the values of `numbers` to `check`. Gives false, and does nothing, if one is on the device.
+  bool require(const Tensors& numbers, const Requirement::Check& check);
+
+  Lowered finish(const Outputs& outputs) &&;
+
+ private:
+  friend class Tensor;
+  ir::Value input(size_t operand);
+  ir::Value slot(ir::DType dtype, const SlotSource& source);
+  ir::Value number(size_t operand, ir::DType dtype, std::optional<ir::DType> must_fit);
+
+  Context* outer_;
+  ir::Builder builder_;
+  std::vector<Operand> operands_;
+  Expectation expectation_;
+  ir::Precision precision_;
+  ir::Values inputs_;
+  ir::Values assigned_;
+  Lowered lowered_;
+};
+
+ir::DType wide_type(ir::DType dtype);
+
+}  // namespace torchtpu::lower

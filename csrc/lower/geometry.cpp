@@ -1,0 +1,71 @@
+#include "lower/geometry.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace torchtpu::lower {
+
+using ir::Dims;
+
+Dims strides_in_order(const Dims& shape, const Dims& order) {
+  Dims strides(shape.size());
+  int64_t stride = 1;
+  for (const int64_t dim : std::views::reverse(order)) {
+    strides[dim] = stride;
+    stride *= std::max<int64_t>(shape[dim], 1);
+  }
+  return strides;
+}
+
+Geometry Geometry::contiguous(const ir::Type& type) {
+  return {type.dtype, type.shape, strides_in_order(type.shape, ir::range(type.rank()))};
+}
+
+int64_t Geometry::span() const {
+  int64_t last = 0;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] == 0) return 0;
+    last += (sizes[dim] - 1) * strides[dim];
+  }
+  return (last + 1) * ir::item_size(dtype);
+}
+
+Dims Geometry::memory_order() const {
+  Dims order = ir::range(std::ssize(sizes));
+  std::ranges::sort(order, {}, [&](int64_t dim) { return std::pair(-strides[dim], dim); });
+  return order;
+}
+
+bool Geometry::matches(const Geometry& other) const {
+  if (dtype != other.dtype || sizes != other.sizes) return false;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] != 1 && strides[dim] != other.strides[dim]) return false;
+  }
+  return true;
+}
+
+bool Geometry::is_channels_last() const {
+  if (sizes.size() == 4) return c10::is_channels_last_strides_2d(sizes, strides);
+  return sizes.size() == 5 && c10::is_channels_last_strides_3d(sizes, strides);
+}
+
+Dims Geometry::same_format(const Dims& shape) const {
+  const int64_t rank = std::ssize(shape);
+  const bool last = is_channels_last() && shape.size() == sizes.size();
+  return strides_in_order(shape, last ? ir::join(ir::join({0}, ir::range(2, rank)), {1}) : ir::range(rank));
+}
+
+Dims Geometry::dense_strides() const {
+  // An expanded dimension says nothing about order, so it keeps its place.
+  Dims order = ir::range(std::ssize(sizes));
+  Dims placed = memory_order();
+  placed.erase(std::remove_if(placed.begin(), placed.end(), [&](int64_t dim) { return strides[dim] == 0; }), placed.end());
+  const int64_t* next = placed.begin();
+  for (int64_t& dim : order) {
+    if (strides[dim] != 0) dim = *next++;
+  }
+  const Geometry dense{dtype, sizes, strides_in_order(sizes, order)};
+  return matches(dense) ? strides : dense.strides;
+}
+
+}  // namespace torchtpu::lower

@@ -1,0 +1,157 @@
+// Random numbers. The seed and the offset are data, and each op owns the whole Philox counter below its offset.
+#include "lower/common.h"
+
+namespace torchtpu::lower {
+namespace {
+
+int64_t precision_bits(DType dtype) {
+  switch (dtype) {
+    case DType::Double: return 53;
+    case DType::Float: return 24;
+    case DType::Half: return 11;
+    case DType::BFloat16: return 8;
+    default: TORCH_CHECK_NOT_IMPLEMENTED(false, "expected a floating-point tensor, got ", dtype);
+  }
+}
+
+}  // namespace
+
+Value Random::bits(const Type& type) {
+  const Value start = constant(DType::UInt64, Scalar(draws_++ << 48));
+  return random_bits(concatenate({flatten(seed_), flatten(start), flatten(offset_)}, 0), type);
+}
+
+Value Random::uniform(const Type& type) {
+  const int64_t digits = precision_bits(type.dtype);
+  const DType word = digits > 32 ? DType::UInt64 : DType::UInt32;
+  const Value whole = bits({word, type.shape}) >> (8 * item_size(word) - digits);
+  return whole.to(wide_type(type.dtype)) * std::ldexp(1.0, static_cast<int>(-digits));
+}
+
+Value Random::normal(const Type& type) {
+  const DType dtype = wide_type(type.dtype);
+  // Half a step keeps the argument inside (-1, 1), and symmetric.
+  const double half_step = std::ldexp(1.0, static_cast<int>(-precision_bits(dtype)));
+  return std::numbers::sqrt2 * erf_inv(maximum(2 * uniform({dtype, type.shape}) - 1, -1) + half_step);
+}
+
+Value Random::bernoulli(Value probability, const Dims& shape) {
+  return uniform({probability.dtype(), shape}) < broadcast(probability, shape);
+}
+
+namespace {
+
+using Numbers = const std::vector<Scalar>&;
+
+void require_positive(Tensor parameter) {
+  Context::current().require({parameter}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() > 0, "expected the distribution's rate or scale to be above 0, got ", n[0].toDouble()); });
+}
+
+// Draws the two parts of a complex tensor apart.
+Value by_parts(Tensor x, const std::function<Value(const Type&)>& draw) {
+  const Type part{c10::toRealValueType(x.dtype()), x.shape()};
+  const Value first = draw(part);
+  return (is_complex(x.dtype()) ? complex(first, draw(part)) : first).to(x.dtype());
+}
+
+Value uniform(Tensor x, Tensor from, Tensor to, Ignored /*generator*/) {
+  Context::current().require({from, to}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() <= n[1].toDouble(), "uniform(): expected from <= to, got ", n[0].toDouble(), " and ", n[1].toDouble()); });
+  Random random;
+  return by_parts(x, [&](const Type& type) {
+    const Value unit = random.uniform(type);
+    const Value low = from.checked(type.dtype), high = to.checked(type.dtype);
+    const Value drawn = (low.to(unit.dtype()) + unit * (high.to(unit.dtype()) - low.to(unit.dtype()))).to(type.dtype);
+    return select(drawn >= high, low, drawn);  // Rounding must not reach the open end.
+  });
+}
+
+Value normal(Tensor x, Tensor center, Tensor deviation, Ignored /*generator*/) {
+  Context::current().require({deviation}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() >= 0, "normal(): expected std >= 0, got ", n[0].toDouble()); });
+  Random random;
+  return by_parts(x, [&](const Type& type) {
+    const Value unit = random.normal(type) * (is_complex(x.dtype()) ? std::numbers::sqrt2 / 2 : 1);
+    return center.as(unit.dtype()) + deviation.as(unit.dtype()) * unit;
+  });
+}
+
+Value bernoulli(Tensor x, Tensor probability, Ignored /*generator*/) {
+  expect_float(probability);
+  const Value p = probability.as(probability.rank() > 0 ? wide_type(probability.dtype()) : DType::Float);
+  const bool is_number = Context::current().require({probability}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() >= 0 && n[0].toDouble() <= 1, "bernoulli(): expected p in [0, 1], got ", n[0].toDouble()); });
+  if (!is_number) check_all((p >= 0) & (p <= 1), "expected probabilities in [0, 1]");
+  return Random().bernoulli(p, x.shape()).to(x.dtype());
+}
+
+// Integers from `low` up to and including `last`.
+Value integers(Tensor x, Value low, Value last) {
+  const Value choices = bitcast(last - low + 1, DType::UInt64);
+  // XLA gives x for x % 0, which is right for the full range.
+  return (low + bitcast(Random().bits({DType::UInt64, x.shape()}) % choices, DType::Long)).to(x.dtype());
+}
+
+Value integers_between(Tensor x, Tensor from, Tensor to, Ignored /*generator*/) {
+  const Value low = from.defined() ? from.as(DType::Long) : constant(DType::Long, 0);
+  if (to.defined()) {
+    Context::current().require(from.defined() ? Tensors{from, to} : Tensors{to}, [dtype = x.dtype()](Numbers n) {
+      const int64_t first = n.size() > 1 ? n[0].toLong() : 0, end = n.back().toLong();
+      TORCH_CHECK(first < end, "random(): expected 'from' to be less than 'to', got ", first, " and ", end);
+      const bool fits = !is_integer(dtype) || dtype == DType::UInt64 || (first >= lowest(dtype).toLong() && end - 1 <= highest(dtype).toLong());
+      TORCH_CHECK(fits && (dtype != DType::Bool || (first >= 0 && end <= 2)), "random(): expected a range that ", dtype, " can hold, got [", first, ", ", end, ")");
+    });
+    return integers(x, low, to.as(DType::Long) - 1);
+  }
+  const Scalar last = is_float(x.dtype()) ? Scalar(int64_t{1} << precision_bits(x.dtype())) : highest(x.dtype());
+  return integers(x, low, constant(DType::Long, last));
+}
+
+// Above 0, so that dividing by it, as multinomial does, gives no NaN.
+Value exponential_noise(Tensor x) {
+  expect_float(x);
+  const DType dtype = wide_type(x.dtype());
+  return -log1p(-maximum(Random().uniform({dtype, x.shape()}), std::ldexp(1.0, -static_cast<int>(precision_bits(dtype)) - 1)));
+}
+
+Value permutation(int64_t length, Ignored /*generator*/, Tensor out) {
+  TORCH_CHECK(length >= 0, "expected a length of at least 0, got ", length);
+  if (length > 0) check_fits(length - 1, out.dtype());
+  const Value keys = Random().bits({DType::UInt64, {length}});
+  return sort({keys, positions(length)}, 0, [](Value a, Value b) { return a < b; })[1].to(out.dtype());
+}
+
+Outputs dropout(Tensor x, Tensor probability, std::optional<bool> training) {
+  const Dims layout = x.geometry().dense_strides();
+  if (training == false) return {{x.value(), layout}, {full({DType::Bool, x.shape()}, true), layout}};
+  TORCH_CHECK(is_inexact(x.dtype()), "expected a floating-point tensor, got ", x.dtype());
+  const Value keep = 1 - probability.as(DType::Float);
+  const Value kept = Random().bernoulli(keep, x.shape());
+  const Value exact_keep = 1 - probability.as(wide_type(x.dtype()));
+  const Value result = x.wide() * kept.to(exact_keep.dtype()) * select(keep == 0, 0, 1 / exact_keep);
+  return {{result.to(x.dtype()), layout}, {kept, layout}};
+}
+
+const Family kFamily{[] {
+  op("uniform_", uniform);
+  op("normal_", normal);
+  op("bernoulli_", bernoulli);
+  op("random_.from", integers_between);
+  op("random_.to", [](Tensor x, Tensor to, Ignored generator) { return integers_between(x, {}, to, generator); });
+  op("random_.default", [](Tensor x, Ignored generator) { return integers_between(x, {}, {}, generator); });
+  op("exponential_", [](Tensor x, Tensor rate, Ignored) { require_positive(rate); return (exponential_noise(x) / rate.promoted()).to(x.dtype()); });
+  op("geometric_", [](Tensor x, Tensor p, Ignored) {
+Context::current().require({p}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() > 0 && n[0].toDouble() < 1, "geometric(): expected p in (0, 1), got ", n[0].toDouble()); });
+    const Value noise = log1p(-Random().uniform({DType::Float, x.shape()}));
+    return (floor(noise / log1p(-p.as(DType::Float))) + 1).to(x.dtype());
+  });
+  op("log_normal_", [](Tensor x, Value center, Tensor deviation, Ignored) { require_positive(deviation); return exp(center + deviation.promoted() * Random().normal(x.type())).to(x.dtype());
+  });
+  op("cauchy_", [](Tensor x, Value median, Tensor scale, Ignored) { require_positive(scale);
+    const Value unit = Random().uniform({wide_type(x.dtype()), x.shape()});
+    return (median + scale.promoted() * tan(std::numbers::pi * (unit - 0.5))).to(x.dtype());
+  });
+  op("randperm.generator_out", permutation);
+  op("native_dropout", dropout);
+  pointwise("native_dropout_backward", [](Value grad, Value kept, Value scale) { return grad * kept * scale; });
+}};
+
+}  // namespace
+}  // namespace torchtpu::lower

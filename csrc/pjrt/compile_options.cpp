@@ -1,0 +1,35 @@
+#include "pjrt/compile_options.h"
+
+#include <cstdint>
+
+namespace torchtpu::pjrt {
+namespace {
+
+std::string varint(uint64_t number) {
+  std::string bytes;
+  for (; number >= 0x80; number >>= 7) bytes += static_cast<char>(number | 0x80);
+  return bytes + static_cast<char>(number);
+}
+
+std::string field(uint64_t number, int64_t value) { return varint(number << 3) + varint(value); }
+
+std::string field(uint64_t number, const std::string& bytes) {
+  return varint(number << 3 | 2) + varint(bytes.size()) + bytes;
+}
+
+std::string override_flag(const std::string& name, bool value) {
+  return field(/*env_option_overrides*/ 7, field(/*key*/ 1, name) + field(/*value*/ 2, field(/*bool_field*/ 2, value)));
+}
+
+}  // namespace
+
+std::string compile_options() {
+  const std::string build = field(/*device_ordinal*/ 1, -1) + field(/*num_replicas*/ 4, 1) + field(/*num_partitions*/ 5, 1);
+  return field(/*executable_build_options*/ 3, build) + field(/*compile_portable_executable*/ 4, 1) +
+         // Otherwise max and min drop NaN.
+         override_flag("xla_cpu_enable_fast_min_max", false) +
+         // Otherwise a rounding to bfloat16 is skipped when a conversion to float32 follows it.
+         override_flag("xla_allow_excess_precision", false);
+}
+
+}  // namespace torchtpu::pjrt

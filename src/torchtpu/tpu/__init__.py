@@ -1,0 +1,100 @@
+"""`torch.tpu`: the counterpart of `torch.cuda`."""
+
+import sys
+import types
+from typing import Any
+
+import torch
+
+from torchtpu import _C, _modes, _startup
+from torchtpu._modes import EagerMode, Precision, precision, set_eager_mode
+from torchtpu.tpu._devices import (
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from torchtpu.tpu._memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+)
+from torchtpu.tpu._random import (
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from torchtpu.tpu._streams import Event, Stream, current_stream, default_stream, set_stream, stream
+
+__all__ = [
+    "EagerMode", "Event", "Precision", "Stream", "current_device", "current_stream", "default_generators", "default_stream", "device",
+    "device_count", "device_of", "eager_mode", "empty_cache", "get_amp_supported_dtype", "get_device_name", "get_device_properties",
+    "get_rng_state", "get_rng_state_all", "init", "initial_seed", "is_available", "is_bf16_supported", "is_initialized",
+    "manual_seed", "manual_seed_all", "max_memory_allocated", "max_memory_reserved", "mem_get_info", "memory_allocated",
+    "memory_reserved", "memory_stats", "precision", "reset_accumulated_memory_stats", "reset_peak_memory_stats",
+    "reset_stats", "seed", "seed_all", "set_device", "set_eager_mode", "set_rng_state", "set_rng_state_all", "set_stream",
+    "stats", "stream", "synchronize",
+]
+
+eager_mode: EagerMode
+default_generators: tuple[torch.Generator, ...]
+
+# PyTorch calls these by name.
+_lazy_init = _startup.start
+_is_in_bad_fork = _C.in_forked_child
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    """The dtypes that `torch.autocast("tpu")` takes."""
+    return [torch.bfloat16, torch.float16]
+
+
+def stats() -> dict[str, Any]:
+    """What the device has done since `reset_stats`.
+
+    The keys are `compiles` (runs of XLA), `compile_seconds`, `cache_hits`, `launches`, `host_reads` and `fallbacks`,
+    which maps each op that ran on the CPU to how often it did.
+    """
+    return _C.stats()
+
+
+def reset_stats() -> None:
+    """Sets the counts of `stats` to zero."""
+    _C.reset_stats()
+
+
+class _Module(types.ModuleType):
+    @property
+    def eager_mode(self) -> EagerMode:
+        return _modes.current()
+
+    @eager_mode.setter
+    def eager_mode(self, mode: EagerMode) -> None:
+        _modes.assign(mode)
+
+    @property
+    def default_generators(self) -> tuple[torch.Generator, ...]:
+        return tuple(_C.default_generator(index) for index in range(device_count()))
+
+
+sys.modules[__name__].__class__ = _Module

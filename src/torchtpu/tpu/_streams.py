@@ -1,0 +1,44 @@
+"""Streams and events. A device runs its work in the order in which it was issued, whatever the stream."""
+
+import contextlib
+from typing import Any, Self
+
+import torch
+
+from torchtpu.tpu._devices import Device, index_of, init
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Self:
+        init()
+        where: dict[str, Any] = identity or {"device": torch.device("tpu", index_of(device)), "priority": priority}
+        return super().__new__(cls, **where)
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Self:
+        init()
+        flags = {"enable_timing": enable_timing, "blocking": blocking, "interprocess": interprocess}
+        return super().__new__(cls, "tpu", **flags)
+
+
+def _stream(index: int, stream_id: int) -> Stream:
+    return Stream(stream_id=stream_id, device_index=index, device_type=torch._C._autograd.DeviceType.PrivateUse1.value)
+
+
+def current_stream(device: Device = None) -> Stream:
+    index = index_of(device)
+    return _stream(index, torch.accelerator.current_stream(index).stream_id)
+
+
+def default_stream(device: Device = None) -> Stream:
+    return _stream(index_of(device), 0)
+
+
+def set_stream(stream: torch.Stream) -> None:
+    torch.accelerator.set_stream(stream)
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    """A context in which `stream` is the current one. None changes nothing."""
+    return contextlib.nullcontext() if stream is None else stream
