@@ -1,6 +1,8 @@
+#include <pybind11/functional.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "bindings/python.h"
+#include "device/loop.h"
 #include "device/registration.h"
 
 namespace torchtpu::bindings {
@@ -27,8 +29,6 @@ void flatten(py::handle result, std::vector<at::Tensor>& tensors) {
   }
 }
 
-}  // namespace
-
 void register_decomposition(const std::string& name, const std::string& overload, const py::function& function) {
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   // Never released: kernels outlive the interpreter.
@@ -40,9 +40,14 @@ void register_decomposition(const std::string& name, const std::string& overload
     for (size_t i = 0; i < arguments.size(); ++i) {
       const c10::Argument& parameter = op.schema().arguments()[i];
       py::object argument = to_python(arguments[i], parameter);
-      if (parameter.kwarg_only()) { keywords[parameter.name().c_str()] = argument; } else { positional.append(argument); }
+      if (parameter.kwarg_only()) {
+        keywords[parameter.name().c_str()] = argument;
+      } else {
+        positional.append(argument);
+      }
     }
-    const auto result = py::reinterpret_steal<py::object>(PyObject_Call(kept.ptr(), py::tuple(positional).ptr(), keywords.ptr()));
+    const auto result =
+        py::reinterpret_steal<py::object>(PyObject_Call(kept.ptr(), py::tuple(positional).ptr(), keywords.ptr()));
     if (!result) {
       python_error error;
       error.persist();
@@ -52,6 +57,13 @@ void register_decomposition(const std::string& name, const std::string& overload
     if (!op.schema().returns().empty()) flatten(result, tensors);
     return tensors;
   });
+}
+
+}  // namespace
+
+void bind_decompositions(py::module_& module) {
+  module.def("register_decomposition", torch::wrap_pybind_function(register_decomposition));
+  module.def("while_loop", torch::wrap_pybind_function(device::while_loop));
 }
 
 }  // namespace torchtpu::bindings

@@ -49,7 +49,7 @@ void bind_platform(py::module_& m) {
           torch::utils::register_fork_handler_for_device_init(c10::kPrivateUse1);
           device::register_lowerings();
         }));
-  m.def("register_decomposition", wrap_pybind_function(register_decomposition));
+
   m.def("install_line_finder", install_line_finder);
   m.def("in_forked_child", pjrt::in_forked_child);
   m.def("device_count", engine::device_count);
@@ -63,8 +63,8 @@ void bind_platform(py::module_& m) {
   m.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
   });
-  m.def("compile_for_topology",
-        wrap_pybind_function_no_gil([](const std::string& plugin, const std::string& topology, const std::string& text) {
+  m.def("compile_for_topology", wrap_pybind_function_no_gil([](const std::string& plugin, const std::string& topology,
+                                                               const std::string& text) {
           const pjrt::Footprint footprint = pjrt::compile_for_topology(pjrt::Api::load(plugin), topology, text);
           return footprint.arguments + footprint.results + footprint.temporaries;
         }));
@@ -81,7 +81,8 @@ void bind_execution(py::module_& m) {
     device::precision_override = chosen ? std::optional(static_cast<ir::Precision>(*chosen)) : std::nullopt;
   });
   m.def("set_fallback_is_error", [](bool is_error) { device::fallback_is_error = is_error; });
-  m.def("set_step_ended", [](bool ended) { for_each_queue([&](engine::Queue& queue) { queue.set_step_ended(ended); }); });
+  m.def("set_step_ended",
+        [](bool ended) { for_each_queue([&](engine::Queue& queue) { queue.set_step_ended(ended); }); });
   m.def("flush", wrap_pybind_function_no_gil([] { for_each_queue([](engine::Queue& queue) { queue.flush(); }); }));
   m.def("drain", wrap_pybind_function_no_gil([] { for_each_queue([](engine::Queue& queue) { queue.drain(); }); }));
   m.def("stats", stats);
@@ -94,4 +95,5 @@ void bind_execution(py::module_& m) {
 PYBIND11_MODULE(_C, m) {
   torchtpu::bindings::bind_platform(m);
   torchtpu::bindings::bind_execution(m);
+  torchtpu::bindings::bind_decompositions(m);
 }

@@ -12,6 +12,7 @@ namespace torchtpu::bindings {
 // `internals` never do.
 void install_line_finder(std::vector<std::string> internals, std::vector<std::string> libraries);
 
-void register_decomposition(const std::string& name, const std::string& overload, const pybind11::function& function);
+// Adds `register_decomposition` and `while_loop` to the module.
+void bind_decompositions(pybind11::module_& module);
 
 }  // namespace torchtpu::bindings

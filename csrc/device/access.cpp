@@ -20,7 +20,8 @@ engine::ValuePtr adapt(engine::ValuePtr value, const ir::Type& type, const at::T
       return ir::Values{broadcast(negate ? -x : x, type.shape)};
     });
   };
-  const ir::Hash key = ir::Hash().add(source.dtype).add(source.shape).add(type.dtype).add(type.shape).add(conjugate).add(negate);
+  const ir::Hash key =
+      ir::Hash().add(source.dtype).add(source.shape).add(type.dtype).add(type.shape).add(conjugate).add(negate);
   return call_helper(tensor.device().index(), "copy", key, make, {std::move(value)});
 }
 

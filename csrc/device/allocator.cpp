@@ -76,7 +76,8 @@ class Allocator final : public c10::DeviceAllocator {
     DeviceStats stats;
     with_usage(index, [&](Usage& usage) {
       stats.allocation[0] = stats.active[0] = stats.segment[0] = usage.count;
-      stats.allocated_bytes[0] = stats.active_bytes[0] = stats.reserved_bytes[0] = stats.requested_bytes[0] = usage.bytes;
+      stats.allocated_bytes[0] = stats.active_bytes[0] = stats.reserved_bytes[0] = stats.requested_bytes[0] =
+          usage.bytes;
     });
     return stats;
   }
@@ -151,7 +152,8 @@ REGISTER_ALLOCATOR(c10::kPrivateUse1, &allocator())
 }  // namespace
 
 c10::Storage new_storage(c10::DeviceIndex device, int64_t bytes) {
-  return {c10::Storage::use_byte_size_t(), bytes, allocator().allocate_on(device, bytes), &allocator(), /*resizable=*/true};
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), allocator().allocate_on(device, bytes),
+          &allocator(), /*resizable=*/true};
 }
 
 void resize_storage(const c10::Storage& storage, int64_t bytes) {

@@ -15,14 +15,13 @@ namespace {
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
                          double dropout, bool causal, std::optional<double> /*scale*/, bool grouped) {
   const auto is_plain = [&](const Tensor& x) { return x.dim() == 4 && x.numel() > 0 && x.size(0) == query.size(0); };
-  const bool fits = globalContext().userEnabledOverrideableSDP() && is_plain(query) && is_plain(key) && is_plain(value) &&
-                    query.is_floating_point() && dropout >= 0 && dropout <= 1 && key.size(3) == query.size(3) &&
-                    key.size(1) == value.size(1) && key.size(2) == value.size(2) &&
+  const bool fits = globalContext().userEnabledOverrideableSDP() && is_plain(query) && is_plain(key) &&
+                    is_plain(value) && query.is_floating_point() && dropout >= 0 && dropout <= 1 &&
+                    key.size(3) == query.size(3) && key.size(1) == value.size(1) && key.size(2) == value.size(2) &&
                     (grouped ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1));
-  const bool mask_fits =
-      !mask || !mask->defined() ||
-      (fits && !causal && !mask->requires_grad() &&
-       is_expandable_to(mask->sizes(), {query.size(0), query.size(1), query.size(2), key.size(2)}));
+  const bool mask_fits = !mask || !mask->defined() ||
+                         (fits && !causal && !mask->requires_grad() &&
+                          is_expandable_to(mask->sizes(), {query.size(0), query.size(1), query.size(2), key.size(2)}));
   return static_cast<int64_t>(fits && mask_fits ? SDPBackend::overrideable : SDPBackend::math);
 }
 

@@ -35,7 +35,8 @@ void Contents::write(const View& view, bool is_dense, engine::ValuePtr value) {
   const int64_t end = view.end();
   auto* first = std::ranges::partition_point(ranges_, [&](const Range& r) { return r.end() <= view.start; });
   auto* last = std::ranges::partition_point(ranges_, [&](const Range& r) { return r.start < end; });
-  const bool covers = first == last ? ranges_.size() < kMostRanges : first->start >= view.start && last[-1].end() <= end;
+  const bool covers =
+      first == last ? ranges_.size() < kMostRanges : first->start >= view.start && last[-1].end() <= end;
   if (is_dense && covers) {
     if (first != last) value->replaces(*first->value);
     ranges_.insert(ranges_.erase(first, last), Range{{view.start, view.geometry}, std::move(value)});
@@ -45,8 +46,9 @@ void Contents::write(const View& view, bool is_dense, engine::ValuePtr value) {
   Range* range = find_around(view);
   if (!range || range->geometry.bytes() % ir::item_size(view.geometry.dtype) != 0) range = &join(view.geometry.dtype);
   const lower::ViewPlan plan = plan_for(*range, view);
-  engine::ValuePtr updated = call_helper(device_, "write to a view", plan.key(), [&] { return plan.write(); },
-                                         {range->value, std::move(value)}, plan.offsets());
+  engine::ValuePtr updated = call_helper(
+      device_, "write to a view", plan.key(), [&] { return plan.write(); }, {range->value, std::move(value)},
+      plan.offsets());
   updated->replaces(*range->value);
   *range = {{range->start, plan.written()}, std::move(updated)};
 }
@@ -83,7 +85,8 @@ void Contents::settle(const View& view) {
     whole = Geometry::contiguous({dtype, {bytes_ / ir::item_size(dtype)}});
   }
   const bool is_row_major = whole.matches(Geometry::contiguous(whole.type()));
-  ranges_ = {{{0, whole}, engine::upload(device_, whole.type(), staged_->data(), is_row_major ? ir::Dims() : whole.strides)}};
+  ranges_ = {
+      {{0, whole}, engine::upload(device_, whole.type(), staged_->data(), is_row_major ? ir::Dims() : whole.strides)}};
   staged_.reset();
 }
 
@@ -97,7 +100,8 @@ Range& Contents::join(ir::DType dtype) {
   const auto is_boolean = [](const Range& range) { return range.geometry.dtype == ir::DType::Bool; };
   if (dtype == ir::DType::Bool && !std::ranges::all_of(ranges_, is_boolean)) dtype = ir::DType::Byte;
   const int64_t item = ir::item_size(dtype);
-  const Geometry whole = natural_.dtype == dtype ? natural_ : Geometry::contiguous({dtype, {(bytes_ + item - 1) / item}});
+  const Geometry whole =
+      natural_.dtype == dtype ? natural_ : Geometry::contiguous({dtype, {(bytes_ + item - 1) / item}});
 
   ir::Hash key;
   whole.add_to(key);

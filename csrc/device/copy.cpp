@@ -48,8 +48,8 @@ void copy_from_host(const Tensor& source, const Tensor& target) {
   if (is_raw_storage(target) && host.numel() == target.numel()) return locate(target).contents.stage(bytes);
   engine::ValuePtr value = engine::upload(target.device().index(), geometry_of(host).type(), bytes.data());
   // The next batch's upload records nothing, so it must not force the cut that the last step has asked for.
-  if (target.is_non_overlapping_and_dense() && host.sizes() == target.sizes() && !target.is_conj() && !target.is_neg() &&
-      std::cmp_equal(target.nbytes(), locate(target).contents.bytes())) {
+  if (target.is_non_overlapping_and_dense() && host.sizes() == target.sizes() && !target.is_conj() &&
+      !target.is_neg() && std::cmp_equal(target.nbytes(), locate(target).contents.bytes())) {
     return write(target, std::move(value));
   }
   run_as_op(target.device().index(), source.requires_grad(), [&] { write(target, std::move(value)); });
@@ -106,12 +106,14 @@ TORCH_LIBRARY_IMPL(aten, Negative, m) { m.impl("_copy_from", torch::CppFunction:
 }  // namespace
 
 Tensor to_host(const Tensor& tensor) {
-  if (tensor.numel() == 0) return Tensor(at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
+  if (tensor.numel() == 0)
+    return Tensor(at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
   const auto [contents, view] = locate(tensor);
   const std::optional<Range> range = contents.range_around(view);
   // Taking a view on the device needs a program, which is worth compiling only to avoid a much larger transfer.
   constexpr int64_t kCheapBytes = 64 << 10;
-  if (!range || range->geometry.bytes() > std::max(4 * view.geometry.bytes(), kCheapBytes)) return download(read(tensor));
+  if (!range || range->geometry.bytes() > std::max(4 * view.geometry.bytes(), kCheapBytes))
+    return download(read(tensor));
 
   Tensor base = download(range->value);
   if (!geometry_of(base).matches(range->geometry)) {

@@ -49,7 +49,7 @@ lower::Lowered trace(engine::Trace& recorder, const Implementation& implementati
   }
 
   lower::Lowered lowered;
-  std::vector<engine::ValuePtr> results;
+  engine::ValueList results;
   for (at::Tensor& output : decompose(implementation, stack)) {
     const size_t index = lowered.outputs.size();
     std::optional<Geometry>& geometry = lowered.outputs.emplace_back();
@@ -63,16 +63,14 @@ lower::Lowered trace(engine::Trace& recorder, const Implementation& implementati
     results.push_back(read(output.scalar_type() == geometry->dtype ? output : output.to(geometry->dtype)));
   }
 
-  std::vector<engine::Value*> inputs;
+  engine::ValueList inputs;
   for (const Placeholder& placeholder : placeholders) {
     if (placeholder.tensor._version() > 0) engine::Trace::forbid();
     if (!recorder.reads(*placeholder.value) && std::ranges::find(results, placeholder.value) == results.end()) continue;
     lowered.inputs.push_back(placeholder.operand);
-    inputs.push_back(placeholder.value.get());
+    inputs.push_back(placeholder.value);
   }
-  std::vector<engine::Value*> outputs(results.size());
-  std::ranges::transform(results, outputs.begin(), &engine::ValuePtr::get);
-  lowered.function = recorder.finish(inputs, outputs);
+  lowered.function = recorder.finish(inputs, results);
   return lowered;
 }
 
@@ -83,7 +81,8 @@ lower::Lowered trace_decomposition(const Implementation& implementation, const A
   lower::Lowered lowered;
   engine::Trace recorder;
   try {
-    run_with_plain_dispatch([&] { lowered = trace(recorder, implementation, arguments, signature.device, expectation); });
+    run_with_plain_dispatch(
+        [&] { lowered = trace(recorder, implementation, arguments, signature.device, expectation); });
   } catch (const std::exception&) {
     if (!recorder.is_spoiled()) throw;
   }
@@ -109,7 +108,8 @@ std::vector<at::Tensor> run_decomposition(const Implementation& implementation, 
     outputs = decompose(implementation, stack);
   });
   for (at::Tensor& output : outputs) {
-    if (is_tpu(output)) output = new_tensor(output.device().index(), dense(output), output.numel() > 0 ? read(output) : nullptr);
+    if (is_tpu(output))
+      output = new_tensor(output.device().index(), dense(output), output.numel() > 0 ? read(output) : nullptr);
   }
   return outputs;
 }

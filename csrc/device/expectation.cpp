@@ -24,7 +24,8 @@ lower::Expectation probe_pointwise(const Implementation& implementation, const A
   for (c10::IValue& argument : stack) {
     if (argument.isScalar()) promotion = at::native::update_result_type_state(argument.toScalar(), promotion);
     argument = map_tensors(argument, [&](const at::Tensor& tensor) {
-      config.add_owned_const_input(at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
+      config.add_owned_const_input(
+          at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type()));
       promotion = at::native::update_result_type_state(tensor, promotion);
       if (!is_tpu(tensor)) return tensor;
       return at::Tensor(at::detail::empty_cpu(ir::Dims(tensor.dim() > 0 ? 1 : 0, 1), tensor.scalar_type())).fill_(1);

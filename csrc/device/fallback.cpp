@@ -33,7 +33,8 @@ void announce(const c10::OperatorHandle& op) {
   const std::string& name = op.schema().name();
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), name,
                               " has no kernel for the tpu device, nor for the CPU");
-  TORCH_CHECK(!fallback_is_error, name, " has no kernel for the tpu device, and TORCH_TPU_FALLBACK=error forbids running",
+  TORCH_CHECK(!fallback_is_error, name,
+              " has no kernel for the tpu device, and TORCH_TPU_FALLBACK=error forbids running",
               " it on the CPU\n  issued at ", *user_line());
   std::unique_lock lock(record().mutex);
   ++record().counts[name];
@@ -72,22 +73,30 @@ void write_back(const c10::IValue& host, const c10::IValue& original) {
     const at::Tensor& target = original.toTensor();
     if (source.sizes() != target.sizes()) {
       target.resize_(source.sizes());
-      if (source.is_non_overlapping_and_dense()) target.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), source.strides());
+      if (source.is_non_overlapping_and_dense())
+        target.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), source.strides());
     }
     target.copy_(source);
   }
 }
 
 void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, op.schema().name(), ": the tpu device holds only dense tensors, not sparse, nested or ",
+  TORCH_CHECK_NOT_IMPLEMENTED(false, op.schema().name(),
+                              ": the tpu device holds only dense tensors, not sparse, nested or ",
                               "quantized ones; keep this tensor on the CPU, or make it dense there first");
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>()); }
 TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>()); }
-TORCH_LIBRARY_IMPL(_, SparseCsrPrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>()); }
-TORCH_LIBRARY_IMPL(_, QuantizedPrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>()); }
-TORCH_LIBRARY_IMPL(_, NestedTensorPrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>()); }
+TORCH_LIBRARY_IMPL(_, SparseCsrPrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+}
+TORCH_LIBRARY_IMPL(_, QuantizedPrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+}
+TORCH_LIBRARY_IMPL(_, NestedTensorPrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+}
 
 }  // namespace
 
@@ -117,12 +126,14 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   for (size_t i = 0; i < results.size(); ++i) {
     const c10::AliasInfo* alias = op.schema().returns()[i].alias_info();
-    TORCH_CHECK_NOT_IMPLEMENTED(!alias || alias->isWrite(), op.schema().name(), " gives a view, which the CPU cannot do for the tpu device");
+    TORCH_CHECK_NOT_IMPLEMENTED(!alias || alias->isWrite(), op.schema().name(),
+                                " gives a view, which the CPU cannot do for the tpu device");
     const auto source = std::ranges::find_if(parameters, [&](const c10::Argument& parameter) {
       return alias && parameter.alias_info() && *parameter.alias_info() == *alias;
     });
-    stack->push_back(source != parameters.end() ? given[source - parameters.begin()]
-                                                : map_tensors(results[i], [&](const at::Tensor& t) { return t.to(device); }));
+    stack->push_back(source != parameters.end()
+                         ? given[source - parameters.begin()]
+                         : map_tensors(results[i], [&](const at::Tensor& t) { return t.to(device); }));
   }
 }
 

@@ -31,7 +31,8 @@ class Generator final : public c10::GeneratorImpl {
 
   void set_state(const c10::TensorImpl& state) override {
     at::detail::check_rng_state(state);
-    TORCH_CHECK(state.numel() == sizeof state_, "expected a tpu RNG state of ", sizeof state_, " bytes, got ", state.numel());
+    TORCH_CHECK(state.numel() == sizeof state_, "expected a tpu RNG state of ", sizeof state_, " bytes, got ",
+                state.numel());
     std::memcpy(&state_, state.data(), sizeof state_);
   }
 

@@ -68,14 +68,19 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     c10::DeviceCapability capability;
     capability.capability_data.capability_bits = 0;
     for (size_t dtype = 0; dtype < static_cast<size_t>(ir::DType::Undefined); ++dtype) {
-      if (!ir::element_name(static_cast<ir::DType>(dtype)).empty()) capability.capability_data.capability_bits |= 1ULL << dtype;
+      if (!ir::element_name(static_cast<ir::DType>(dtype)).empty())
+        capability.capability_data.capability_bits |= 1ULL << dtype;
     }
     return capability;
   }
 
-  c10::Stream getStream(c10::Device device) const override { return stream(device, streams_of_thread[index_of(device)]); }
+  c10::Stream getStream(c10::Device device) const override {
+    return stream(device, streams_of_thread[index_of(device)]);
+  }
   c10::Stream getDefaultStream(c10::Device device) const override { return stream(device, 0); }
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*urgent*/) const override { return getNewStream(device, 0); }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*urgent*/) const override {
+    return getNewStream(device, 0);
+  }
 
   c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
     static std::atomic<c10::StreamId> next{1};
@@ -99,7 +104,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     destroyEvent(std::exchange(*event, fresh), index);
   }
 
-  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override { delete static_cast<Event*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
 
   bool queryEvent(void* event) const override {

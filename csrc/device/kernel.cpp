@@ -58,11 +58,13 @@ engine::ValueList record(const lower::Lowered& lowered, const Signature& signatu
 
 }  // namespace
 
-Kernel::Kernel(const Implementation& implementation, const c10::FunctionSchema& form) : implementation_(implementation) {
+Kernel::Kernel(const Implementation& implementation, const c10::FunctionSchema& form)
+    : implementation_(implementation) {
   const std::vector<c10::Argument>& arguments = form.arguments();
   for (const c10::Argument& output : form.returns()) {
     for (size_t i = 0; output.alias_info() && i < arguments.size(); ++i) {
-      if (!arguments[i].alias_info() || arguments[i].alias_info()->beforeSets() != output.alias_info()->beforeSets()) continue;
+      if (!arguments[i].alias_info() || arguments[i].alias_info()->beforeSets() != output.alias_info()->beforeSets())
+        continue;
       targets_.push_back(i);
       resizes_ = arguments[i].is_out();
     }
@@ -89,7 +91,8 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
     given[*dtype_argument_] = outputs[0].scalar_type();
   }
   Arguments arguments;
-  for (const c10::IValue& argument : given.first(implementation_.op.schema().arguments().size())) arguments.push_back(&argument);
+  for (const c10::IValue& argument : given.first(implementation_.op.schema().arguments().size()))
+    arguments.push_back(&argument);
 
   const Signature signature(implementation_, arguments);
   run_as_op(signature.device, signature.tracks_gradient, [&] {
@@ -99,7 +102,8 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
       if (!targets_.empty()) {
         store(outputs[i], std::move(result));
       } else {
-        outputs.push_back(result.geometry ? new_tensor(signature.device, *result.geometry, std::move(result.value)) : at::Tensor());
+        outputs.push_back(result.geometry ? new_tensor(signature.device, *result.geometry, std::move(result.value))
+                                          : at::Tensor());
       }
     }
   });
@@ -137,8 +141,8 @@ void Kernel::check_target(const at::Tensor& target, const lower::Geometry& resul
   const lower::Rule* rule = implementation_.rule;
   TORCH_CHECK(is_tpu(target) && target.device().index() == signature.device, name,
               "(): Expected all tensors to be on the same device, but the output is on ", target.device());
-  TORCH_CHECK(resizes_ || target.sizes() == c10::IntArrayRef(result.sizes), name, "(): output with shape ", target.sizes(),
-              " doesn't match the broadcast shape ", result.sizes);
+  TORCH_CHECK(resizes_ || target.sizes() == c10::IntArrayRef(result.sizes), name, "(): output with shape ",
+              target.sizes(), " doesn't match the broadcast shape ", result.sizes);
   const bool casts = rule ? rule->casts_to_out : true;
   TORCH_CHECK(casts ? c10::canCast(result.dtype, target.scalar_type()) : result.dtype == target.scalar_type(), name,
               "(): result type ", result.dtype, " can't be cast to the desired output type ", target.scalar_type());

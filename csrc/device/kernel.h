@@ -24,7 +24,8 @@ class Kernel final : public c10::OperatorKernel {
   Results compute(const Arguments& arguments, const Signature& signature, std::span<const c10::IValue> given) const;
   void check_target(const at::Tensor& target, const lower::Geometry& result, const Signature& signature) const;
   void store(const at::Tensor& target, Result result) const;
-  void push_returns(const c10::FunctionSchema& schema, c10::SmallVector<at::Tensor, 3> outputs, torch::jit::Stack& stack) const;
+  void push_returns(const c10::FunctionSchema& schema, c10::SmallVector<at::Tensor, 3> outputs,
+                    torch::jit::Stack& stack) const;
 
   const Implementation& implementation_;
   c10::SmallVector<size_t, 2> targets_;  // The argument that each output is written to, if the form has such.

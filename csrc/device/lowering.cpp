@@ -21,7 +21,8 @@ std::vector<lower::Operand> describe_operands(const Implementation& implementati
       continue;
     }
     // The CPU treats a number in place of a tensor as a tensor, and checks the range of any other.
-    const std::string& name = implementation.op.schema().arguments()[std::ranges::find(arguments, value) - arguments.begin()].name();
+    const std::string& name =
+        implementation.op.schema().arguments()[std::ranges::find(arguments, value) - arguments.begin()].name();
     operands.push_back({.geometry = {value->toScalar().type()},
                         .on_host = true,
                         .is_one = value->isInt() && value->toInt() == 1,
@@ -71,11 +72,13 @@ template <class Type, class... Others>
 lower::Lowered run_rule(const Implementation& implementation, const Arguments& arguments, const Signature& signature,
                         lower::Expectation expectation) {
   try {
-    lower::Context context(describe_operands(implementation, arguments, signature), std::move(expectation), signature.precision);
+    lower::Context context(describe_operands(implementation, arguments, signature), std::move(expectation),
+                           signature.precision);
     const lower::Outputs outputs = implementation.rule->lower(describe_arguments(arguments, signature, context));
     return std::move(context).finish(outputs);
   } catch (const c10::Error& error) {
-    raise_in<c10::IndexError, c10::ValueError, c10::TypeError, c10::NotImplementedError, c10::Error>(implementation.name, error);
+    raise_in<c10::IndexError, c10::ValueError, c10::TypeError, c10::NotImplementedError, c10::Error>(
+        implementation.name, error);
   }
 }
 

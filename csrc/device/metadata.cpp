@@ -22,12 +22,13 @@ using at::IntArrayRef;
 using at::Tensor;
 using std::optional;
 
-Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<at::ScalarType> dtype, optional<at::Layout> layout,
-                     optional<at::Device> device, optional<bool> pinned) {
+Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<at::ScalarType> dtype,
+                     optional<at::Layout> layout, optional<at::Device> device, optional<bool> pinned) {
   TORCH_CHECK(layout.value_or(at::kStrided) == at::kStrided, "expected the strided layout on the tpu device");
   TORCH_CHECK(!pinned.value_or(false), "only CPU tensors can be pinned");
   at::detail::check_size_nonnegative(sizes);
-  at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(c10::dtype_or_default(dtype)));  // Raises on overflow.
+  at::detail::computeStorageNbytes(sizes, strides,
+                                   c10::elementSize(c10::dtype_or_default(dtype)));  // Raises on overflow.
   return new_tensor(index_of(device), {c10::dtype_or_default(dtype), ir::Dims(sizes), ir::Dims(strides)});
 }
 
@@ -35,14 +36,15 @@ ir::Dims strides_for(IntArrayRef sizes, optional<at::MemoryFormat> requested) {
   const at::MemoryFormat format = requested.value_or(at::MemoryFormat::Contiguous);
   TORCH_CHECK(format != at::MemoryFormat::Preserve, "unsupported memory format ", format);
   at::detail::check_size_nonnegative(sizes);
-  if (format == at::MemoryFormat::Contiguous) return lower::strides_in_order(ir::Dims(sizes), ir::range(std::ssize(sizes)));
+  if (format == at::MemoryFormat::Contiguous)
+    return lower::strides_in_order(ir::Dims(sizes), ir::range(std::ssize(sizes)));
   const bool is_2d = format == at::MemoryFormat::ChannelsLast;
   TORCH_CHECK(sizes.size() == (is_2d ? 4 : 5), "required rank ", is_2d ? 4 : 5, " tensor to use ", format, " format");
   return ir::Dims(is_2d ? c10::get_channels_last_strides_2d(sizes) : c10::get_channels_last_strides_3d(sizes));
 }
 
-Tensor empty(IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Layout> layout, optional<at::Device> device,
-             optional<bool> pinned, optional<at::MemoryFormat> format) {
+Tensor empty(IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Layout> layout,
+             optional<at::Device> device, optional<bool> pinned, optional<at::MemoryFormat> format) {
   return empty_strided(sizes, strides_for(sizes, format), dtype, layout, device, pinned);
 }
 
@@ -64,7 +66,8 @@ void reshape_in_storage(const Tensor& tensor, IntArrayRef sizes, IntArrayRef str
 }
 
 const Tensor& resize(const Tensor& tensor, IntArrayRef sizes, optional<at::MemoryFormat> format) {
-  if (sizes != tensor.sizes() || format) reshape_in_storage(tensor, sizes, strides_for(sizes, format), tensor.storage_offset());
+  if (sizes != tensor.sizes() || format)
+    reshape_in_storage(tensor, sizes, strides_for(sizes, format), tensor.storage_offset());
   return tensor;
 }
 
@@ -80,9 +83,11 @@ Tensor& set_empty(Tensor& tensor) { return set_storage(tensor, new_storage(tenso
 // and the optimizer's references. Both kinds of tensor are a plain TensorImpl.
 bool can_take_data(const Tensor& tensor, const Tensor& data) {
   const auto is_plain = [](const Tensor& t) {
-    return (t.is_cpu() || is_tpu(t)) && t.key_set().has(c10::DispatchKey::Dense) && !t.key_set().has(c10::DispatchKey::Python);
+    return (t.is_cpu() || is_tpu(t)) && t.key_set().has(c10::DispatchKey::Dense) &&
+           !t.key_set().has(c10::DispatchKey::Python);
   };
-  return (is_plain(tensor) && is_plain(data)) || tensor.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(data.key_set());
+  return (is_plain(tensor) && is_plain(data)) ||
+         tensor.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(data.key_set());
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
@@ -105,7 +110,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_take_data));
 }
 
-TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { m.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_take_data)); }
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
+  m.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_take_data));
+}
 
 }  // namespace
 }  // namespace torchtpu::device

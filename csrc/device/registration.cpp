@@ -19,7 +19,8 @@ using c10::OperatorHandle;
 torch::Library& library_for(const OperatorHandle& op) {
   static auto& libraries = *new std::map<std::string, torch::Library>;
   const std::string space(op.operator_name().getNamespace().value_or(""));
-  return libraries.try_emplace(space, torch::Library::IMPL, space, DispatchKey::PrivateUse1, __FILE__, __LINE__).first->second;
+  return libraries.try_emplace(space, torch::Library::IMPL, space, DispatchKey::PrivateUse1, __FILE__, __LINE__)
+      .first->second;
 }
 
 void install(const OperatorHandle& op, torch::CppFunction kernel) {
@@ -40,18 +41,22 @@ const std::multimap<std::string, OperatorHandle>& overloads() {
   return all;
 }
 
-std::ranges::subrange<std::multimap<std::string, OperatorHandle>::const_iterator> overloads_of(const std::string& base) {
+std::ranges::subrange<std::multimap<std::string, OperatorHandle>::const_iterator> overloads_of(
+    const std::string& base) {
   const auto [first, last] = overloads().equal_range(base);
   return {first, last};
 }
 
 // An op that PyTorch differentiates through its parts would silently lose its gradient to a kernel of ours.
 bool can_take(const OperatorHandle& op) {
-  const bool is_implicit = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) && !op.hasKernelForDispatchKey(DispatchKey::CPU);
+  const bool is_implicit = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+                           !op.hasKernelForDispatchKey(DispatchKey::CPU);
   return !is_implicit && !op.hasKernelForDispatchKey(DispatchKey::PrivateUse1);
 }
 
-size_t count_outs(const OperatorHandle& op) { return std::ranges::count_if(op.schema().arguments(), &c10::Argument::is_out); }
+size_t count_outs(const OperatorHandle& op) {
+  return std::ranges::count_if(op.schema().arguments(), &c10::Argument::is_out);
+}
 
 bool is_form_of(const OperatorHandle& form, const OperatorHandle& op, size_t outs) {
   const std::vector<c10::Argument>& arguments = op.schema().arguments();
@@ -73,7 +78,8 @@ std::string familiar_name(std::string name) {
 void install_forms(const OperatorHandle& op, const lower::Rule* rule, Decomposition decomposition) {
   static auto& implementations = *new std::deque<Implementation>;
   const std::string base = op.schema().name().substr(op.schema().name().find("::") + 2);
-  const bool is_pointwise = rule ? rule->is_pointwise : op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded);
+  const bool is_pointwise =
+      rule ? rule->is_pointwise : op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded);
   Implementation& implementation =
       implementations.emplace_back(op, familiar_name(base), rule, std::move(decomposition), is_pointwise);
   const auto install_form = [&](const OperatorHandle& form) {
@@ -99,7 +105,8 @@ void install_rule(const lower::Rule& rule, const std::string& name) {
   bool found = false;
   for (const auto& [base, op] : overloads_of(name.substr(0, dot))) {
     const std::string& overload = op.schema().overload_name();
-    const bool matches = wanted.empty() ? can_take(op) && count_outs(op) == 0 : wanted == (overload.empty() ? "default" : overload);
+    const bool matches =
+        wanted.empty() ? can_take(op) && count_outs(op) == 0 : wanted == (overload.empty() ? "default" : overload);
     if (!matches || op.schema().arguments().size() != rule.is_operand.size()) continue;
     install_forms(op, &rule, {});
     found = true;

@@ -32,7 +32,9 @@ void run_as_op(c10::DeviceIndex device, bool tracks_gradient, c10::function_ref<
   engine::Queue& queue = engine::Queue::of(device);
   using engine::Phase;
   const bool is_backward = torch::autograd::get_current_graph_task_id() >= 0;
-  queue.begin_op(is_backward ? Phase::Backward : tracks_gradient && c10::GradMode::is_enabled() ? Phase::Forward : Phase::Other);
+  queue.begin_op(is_backward                                      ? Phase::Backward
+                 : tracks_gradient && c10::GradMode::is_enabled() ? Phase::Forward
+                                                                  : Phase::Other);
   {
     inside_op = true;
     const auto leave = c10::make_scope_exit([] { inside_op = false; });

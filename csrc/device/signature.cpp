@@ -27,7 +27,8 @@ ir::Precision current_precision() {
 Signature::Signature(const Implementation& implementation, const Arguments& arguments)
     : precision(current_precision()), implementation_(implementation) {
   hash.add(reinterpret_cast<uintptr_t>(&implementation)).add(c10::get_default_dtype_as_scalartype()).add(precision);
-  for (size_t i = 0; i < arguments.size(); ++i) add(*arguments[i], implementation.rule && implementation.rule->is_operand[i]);
+  for (size_t i = 0; i < arguments.size(); ++i)
+    add(*arguments[i], implementation.rule && implementation.rule->is_operand[i]);
   if (device < 0) device = current_device();
 }
 

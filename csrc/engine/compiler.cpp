@@ -26,7 +26,9 @@ void dump(const std::string& text) {
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
   std::ofstream file(std::filesystem::path(folder) / name);
-  if (!(file << text << std::flush)) { TORCH_WARN_ONCE("cannot write programs to TORCH_TPU_DUMP_DIR=", folder); }
+  if (!(file << text << std::flush)) {
+    TORCH_WARN_ONCE("cannot write programs to TORCH_TPU_DUMP_DIR=", folder);
+  }
 }
 
 Program compile(const Plan& plan, std::vector<bool> baked) {

@@ -49,7 +49,8 @@ std::vector<uint32_t> pack(const Plan& plan) {
 ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& baked) {
   Inliner program(plan.inputs);
   ir::Value packed;
-  if (std::ranges::count(baked, false) > 0) packed = program.builder().parameter({DType::UInt32, {std::ssize(pack(plan))}});
+  if (std::ranges::count(baked, false) > 0)
+    packed = program.builder().parameter({DType::UInt32, {std::ssize(pack(plan))}});
 
   int64_t checks = 0;
   ir::Value first_failed = ir::constant(DType::Long, -1);

@@ -40,6 +40,7 @@ void count_turns(std::span<const Call> run, const Loop& loop) {
 }  // namespace
 
 std::optional<Loop> find_loop(std::span<const Call> run) {
+  if (run.empty()) return std::nullopt;
   // One word a call. Weights tell a turn from a layer, so a buffer that is read again and again counts by identity.
   for_each_buffer(run, [](Value& buffer) { buffer.notes = {}; });
   for_each_buffer(run, [](Value& buffer) { ++buffer.notes.mentions; });

@@ -111,7 +111,7 @@ bool Queue::is_pending(const Value& value) {
 void Queue::launch_all() {
   if (calls_.size() >= 2 * kCallsInLoopProgram) launch_loop();
   launch_prefix(calls_.size());
-  cut_due_ = holds_backward_ = false;
+  cut_due_ = look_due_ = holds_backward_ = false;
   next_look_ = kFirstLook;
 }
 
@@ -134,7 +134,8 @@ void Queue::launch(std::span<Call> run) {
   const Plan plan(run);
   try {
     if (!plan.calls.empty()) running_.push_back(std::make_shared<const Launch>(device_, plan));
-  } catch (const std::exception& error) { if (plan.calls.size() == 1) {
+  } catch (const std::exception& error) {
+    if (plan.calls.size() == 1) {
       fail(*plan.calls[0], error);
     } else {
       const auto half = static_cast<size_t>(plan.calls[plan.calls.size() / 2] - run.data());

@@ -67,7 +67,7 @@ class Queue {
   std::exception_ptr unraised_;
   std::atomic<bool> cut_due_{false};
   std::atomic<bool> look_due_{false};
- std::atomic<bool> holds_backward_{false};
+  std::atomic<bool> holds_backward_{false};
   size_t next_look_ = kFirstLook;  // The length at which to look for a loop.
 };
 

@@ -21,7 +21,7 @@ std::function<Platform()>& chooser() {
 }
 
 int64_t host_memory() {
-  struct sysinfo info {};
+  struct sysinfo info{};
   sysinfo(&info);
   return static_cast<int64_t>((info.totalram + info.totalswap) * info.mem_unit);
 }

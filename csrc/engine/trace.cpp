@@ -10,6 +10,12 @@ namespace {
 
 thread_local Trace* current_trace = nullptr;
 
+std::vector<Value*> pointers(const ValueList& values) {
+  std::vector<Value*> raw(values.size());
+  std::ranges::transform(values, raw.begin(), &ValuePtr::get);
+  return raw;
+}
+
 }  // namespace
 
 Trace::Trace() : outer_(std::exchange(current_trace, this)) {}
@@ -42,9 +48,9 @@ bool Trace::reads(const Value& value) const {
   });
 }
 
-ir::FunctionPtr Trace::finish(const std::vector<Value*>& inputs, const std::vector<Value*>& outputs) const {
-  if (std::ranges::any_of(outputs, [&](const Value* output) { return output->trace != this; })) forbid();
-  Inliner function(inputs);
+ir::FunctionPtr Trace::finish(const ValueList& inputs, const ValueList& outputs) const {
+  if (std::ranges::any_of(outputs, [&](const ValuePtr& output) { return output->trace != this; })) forbid();
+  Inliner function(pointers(inputs));
   for (const Call& call : calls_) {
     ir::Values slots;
     for (size_t i = 0; i < call.scalars.size(); ++i) {
@@ -52,7 +58,7 @@ ir::FunctionPtr Trace::finish(const std::vector<Value*>& inputs, const std::vect
     }
     function.add(call, slots);
   }
-  return function.builder().finish(function.lookup(outputs));
+  return function.builder().finish(function.lookup(pointers(outputs)));
 }
 
 ValueList record(c10::DeviceIndex device, Call call) {

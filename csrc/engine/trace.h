@@ -27,7 +27,7 @@ class Trace {
   bool reads(const Value& value) const;
 
   // The recorded calls as one Function, with their scalars as constants.
-  ir::FunctionPtr finish(const std::vector<Value*>& inputs, const std::vector<Value*>& outputs) const;
+  ir::FunctionPtr finish(const ValueList& inputs, const ValueList& outputs) const;
 
  private:
   Trace* outer_;

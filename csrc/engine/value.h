@@ -15,7 +15,8 @@ namespace torchtpu::engine {
 class Trace;
 
 // Pending until its call is launched; from then on it has a buffer, or the failure that kept it from one.
-// Who holds a reference decides everything: an unreferenced result is not computed, and an unreferenced input is donated.
+// Who holds a reference decides everything: an unreferenced result is not computed, and an unreferenced input is
+// donated.
 class Value : public c10::intrusive_ptr_target {
  public:
   Value(ir::Type type, c10::DeviceIndex device, const Trace* trace = nullptr)

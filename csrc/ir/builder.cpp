@@ -20,7 +20,8 @@ const Node& Value::node() const {
 const Type& Value::type() const { return node().types[id_ - node().result]; }
 
 int64_t Value::size(int64_t dim) const {
-  TORCH_CHECK_INDEX(dim >= -rank() && dim < rank(), "expected a tensor with a dimension ", dim, ", got shape ", shape());
+  TORCH_CHECK_INDEX(dim >= -rank() && dim < rank(), "expected a tensor with a dimension ", dim, ", got shape ",
+                    shape());
   return shape()[dim < 0 ? dim + rank() : dim];
 }
 

@@ -172,7 +172,8 @@ Value gather(Value x, Value index, const Addressing& addressing) {
 
 Value scatter(Value x, Value index, Value updates, const Addressing& addressing, const Combiner& combine) {
   const Type scalar{x.dtype(), {}};
-  const FunctionPtr region = make_function({scalar, scalar}, [&](const Values& v) { return Values{combine(v[0], v[1])}; });
+  const FunctionPtr region =
+      make_function({scalar, scalar}, [&](const Values& v) { return Values{combine(v[0], v[1])}; });
   return emit({.prim = Prim::Scatter,
                .attrs = {addressing.indexed, addressing.batch, addressing.index_batch},
                .regions = {region}},
@@ -213,8 +214,14 @@ Value dot(Value a, Value b, const Contraction& dims, DType result, Precision pre
 Value convolution(Value x, Value kernel, const Convolution& how, DType result, Precision precision) {
   return emit({.prim = Prim::Convolution,
                .dtype = result,
-               .attrs = {how.input, how.kernel, how.output, how.strides, how.input_dilations, how.kernel_dilations,
-                         {how.feature_groups, how.batch_groups}, code(precision)},
+               .attrs = {how.input,
+                         how.kernel,
+                         how.output,
+                         how.strides,
+                         how.input_dilations,
+                         how.kernel_dilations,
+                         {how.feature_groups, how.batch_groups},
+                         code(precision)},
                .sizes = {how.low, how.high}},
               {x, kernel});
 }

@@ -106,8 +106,8 @@ struct Convolution {
 };
 Value convolution(Value x, Value kernel, const Convolution& how, DType result, Precision precision);
 
-Value fft(Value x, FftKind kind, int64_t length);  // Along the last dimension.
-Value cholesky(Value a);                           // Reads and gives lower triangles.
+Value fft(Value x, FftKind kind, int64_t length);                          // Along the last dimension.
+Value cholesky(Value a);                                                   // Reads and gives lower triangles.
 Value triangular_solve(Value a, Value b, bool lower, bool unit_diagonal);  // Solves a @ x = b.
 
 // Philox bits. `state` holds three uint64: the key and the two halves of the counter.

@@ -55,9 +55,11 @@ string precision(const Dims& code) {
 
 // A convolution operand's dimensions in StableHLO's notation, such as [b, 0, 1, f].
 string roles(const Dims& places, const char* first, const char* second) {
-  return "[" + commas(inverse(places), [&](int64_t role) {
-    return role < 2 ? string(role == 0 ? first : second) : std::to_string(role - 2);
-  }) + "]";
+  return "[" +
+         commas(
+             inverse(places),
+             [&](int64_t role) { return role < 2 ? string(role == 0 ? first : second) : std::to_string(role - 2); }) +
+         "]";
 }
 
 string convolution(const Node& node) {
@@ -130,8 +132,9 @@ string attributes(const Function& function, const Node& node) {
       return format("fft_type = #stablehlo<fft_type {}>, fft_length = {}", kTransforms[attrs[0][0]], array(sizes[0]));
     case Prim::Cholesky: return "lower = true";
     case Prim::TriangularSolve:
-      return format("left_side = true, lower = {}, unit_diagonal = {}, transpose_a = #stablehlo<transpose NO_TRANSPOSE>",
-                    attrs[0][0] != 0, attrs[1][0] != 0);
+      return format(
+          "left_side = true, lower = {}, unit_diagonal = {}, transpose_a = #stablehlo<transpose NO_TRANSPOSE>",
+          attrs[0][0] != 0, attrs[1][0] != 0);
     case Prim::RandomBits: return "rng_algorithm = #stablehlo<rng_algorithm PHILOX>";
     case Prim::CustomCall: {
       const size_t space = node.text.find(' ');
@@ -167,14 +170,14 @@ class Printer {
     std::vector<string> names;
     const auto uses = [&](const auto& ids) { return commas(ids, [&](Id id) { return names[id]; }); };
     for (const Node& node : function.nodes()) {
-      TORCH_INTERNAL_ASSERT(node.prim != Prim::Slot && node.prim != Prim::Check, "only a linked program can be printed");
+      TORCH_INTERNAL_ASSERT(node.prim != Prim::Slot && node.prim != Prim::Check,
+                            "only a linked program can be printed");
       if (node.prim == Prim::Parameter) {
         names.push_back(format("%{}arg{}", scope, node.attrs[0][0]));
         continue;
       }
-      const string results = commas(node.types, [&](const Type&) {
-        return names.emplace_back(format("%{}{}", scope, names.size()));
-      });
+      const string results =
+          commas(node.types, [&](const Type&) { return names.emplace_back(format("%{}{}", scope, names.size())); });
       const std::string_view name = name_of(node.prim == Prim::Size ? Prim::Constant : node.prim);
       text_ += format("{}{} = \"{}\"({})", indent, results, name, uses(node.operands));
       regions(node, scope + "r", indent);

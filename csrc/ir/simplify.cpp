@@ -13,7 +13,8 @@ bool comes_from(Value value, Prim prim) { return value.node().prim == prim; }
 Values without_elements(const Node& node, const Values& operands) {
   const auto is_empty = [](const Type& type) { return type.numel() == 0; };
   if (node.prim == Prim::Broadcast && operands[0].rank() == 0) return {};
-  if (node.prim == Prim::Scatter && (is_empty(operands[0].type()) || is_empty(operands[2].type()))) return {operands[0]};
+  if (node.prim == Prim::Scatter && (is_empty(operands[0].type()) || is_empty(operands[2].type())))
+    return {operands[0]};
 
   const bool reads_elements = node.prim == Prim::Gather || node.prim == Prim::Dot || node.prim == Prim::Convolution;
   const bool reads_nothing = reads_elements && (is_empty(operands[0].type()) || is_empty(operands[1].type()));
@@ -46,7 +47,8 @@ Value rewrite(const Node& node, const Values& operands) {
     case Prim::Broadcast: return same_type && std::ranges::is_sorted(node.attrs[0]) ? x : Value();
     case Prim::Concatenate: return operands.size() == 1 ? x : Value();
     case Prim::Reverse: return node.attrs[0].empty() ? x : Value();
-    case Prim::Pad: return same_type && node.sizes[0] == Dims(x.rank(), 0) && node.sizes[1] == node.sizes[0] ? x : Value();
+    case Prim::Pad:
+      return same_type && node.sizes[0] == Dims(x.rank(), 0) && node.sizes[1] == node.sizes[0] ? x : Value();
     case Prim::DynamicSlice: return same_type ? x : constant_slice(node, operands);
     case Prim::DynamicUpdateSlice: return operands[1].type() == x.type() ? operands[1] : Value();
     case Prim::Reshape:

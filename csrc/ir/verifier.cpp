@@ -138,7 +138,8 @@ class Rule {
   }
 
   Type iota() const {
-    expect(distinct_below(std::ssize(sizes_[0]), attrs_[0]) && node_.dtype != DType::Bool, "a dimension to count along");
+    expect(distinct_below(std::ssize(sizes_[0]), attrs_[0]) && node_.dtype != DType::Bool,
+           "a dimension to count along");
     return shaped(node_.dtype);
   }
 

@@ -82,7 +82,8 @@ Outputs attend_backward(Tensor output_grad, Tensor query, Tensor key, Tensor val
     weights_grad = dropped(weights_grad, random, dropout);
   }
   const Dims shape = applied.shape();
-  const Value scores_grad = attention.weights * (weights_grad - spread(sum(weights_grad * attention.weights, {3}), shape, {3}));
+  const Value scores_grad =
+      attention.weights * (weights_grad - spread(sum(weights_grad * attention.weights, {3}), shape, {3}));
   const Value product_grad = scores_grad * attention.scale;
 
   const auto shared = [](Value heads, Tensor x) {

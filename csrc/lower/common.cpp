@@ -120,6 +120,13 @@ Value positions(const Dims& shape, int64_t dim) { return iota({index_type(shape[
 
 Value positions(int64_t count) { return positions({count}, 0); }
 
+Value plane_positions(const Dims& shape, const Dims& dims) {
+  Value place = positions(shape, dims[0]);
+  for (size_t i = 1; i < dims.size(); ++i)
+    place = place * size(shape[dims[i]], place.dtype()) + positions(shape, dims[i]);
+  return place;
+}
+
 Value take_along(Value x, int64_t dim, Value index) { return gather(x, unsqueeze(index, -1), along(dim, x.rank())); }
 
 Value put_along(Value x, int64_t dim, Value index, Value updates, const Combiner& combine) {
@@ -157,15 +164,16 @@ Value any(Value x, const Dims& dims) { return sum(x.to(DType::Bool), dims); }
 Value count(const Dims& shape, const Dims& dims, DType dtype) { return size(product(take(shape, dims)), dtype); }
 
 // XLA rewrites a window that spans all earlier elements into a scan of linear cost.
-Values scan(const Values& xs, const Values& initial, int64_t dim, const Body& combine) {
-  const int64_t length = xs[0].size(dim);
-  if (length <= 1) return xs;
-  const Dims ones(xs[0].rank(), 1);
-  const Dims zeros(xs[0].rank(), 0);
-  return reduce_window(xs, initial, {with(ones, dim, length), ones, ones, with(zeros, dim, length - 1), zeros}, combine);
+Value scan(Value x, int64_t dim, const Scalar& initial, const Combiner& combine) {
+  const int64_t length = x.size(dim);
+  if (length <= 1) return x;
+  const Dims ones(x.rank(), 1);
+  const Dims zeros(x.rank(), 0);
+  const Window window{with(ones, dim, length), ones, ones, with(zeros, dim, length - 1), zeros};
+  return reduce_window({x}, {constant(x.dtype(), initial)}, window, as_body(combine))[0];
 }
 
-Value cumsum(Value x, int64_t dim) { return scan({x}, {constant(x.dtype(), 0)}, dim, as_body(plus))[0]; }
+Value cumsum(Value x, int64_t dim) { return scan(x, dim, 0, plus); }
 
 Body extreme_of(bool greatest) {
   return [greatest](const Values& v) {

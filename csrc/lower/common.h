@@ -52,6 +52,7 @@ Value keep_dims(Value reduced, const Dims& shape, const Dims& dims, bool keep = 
 Value spread(Value reduced, const Dims& shape, const Dims& dims);  // Broadcasts a reduction over `dims` back.
 Value positions(const Dims& shape, int64_t dim);                   // An iota that can index `shape`.
 Value positions(int64_t count);
+Value plane_positions(const Dims& shape, const Dims& dims);  // Numbers the elements within `dims`, as pooling does.
 
 // Indexing, by coordinates that are in range.
 Value take_along(Value x, int64_t dim, Value index);  // As torch.gather, with equal sizes in the other dimensions.
@@ -76,7 +77,7 @@ Value amin(Value x, const Dims& dims);
 Value any(Value x, const Dims& dims);
 inline Dims all_dims(Value x) { return range(x.rank()); }
 Value count(const Dims& shape, const Dims& dims, DType dtype);  // The elements that a reduction covers.
-Values scan(const Values& xs, const Values& initial, int64_t dim, const Body& combine);
+Value scan(Value x, int64_t dim, const Scalar& initial, const Combiner& combine);
 Value cumsum(Value x, int64_t dim);
 
 // Of two (value, position) pairs the one with the greatest or least value. NaN wins, and then the first position.

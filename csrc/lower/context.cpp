@@ -49,7 +49,8 @@ Value Tensor::promoted() const {
 }
 
 void Tensor::assign(Value value) const {
-  TORCH_CHECK(!operand().on_host, "expected the tensors that an op updates to be on the tpu device, got one on the CPU");
+  TORCH_CHECK(!operand().on_host,
+              "expected the tensors that an op updates to be on the tpu device, got one on the CPU");
   if (numel() == 0) return;
   context_->lowered_.assigned.push_back(index_);
   context_->assigned_.push_back(reshape(value.to(dtype()), shape()));

@@ -28,7 +28,7 @@ struct SlotSource {
 
 // A condition on numbers that are data, which every call must test. `check` raises if it does not hold.
 struct Requirement {
- using Check = std::function<void(const std::vector<c10::Scalar>&)>;
+  using Check = std::function<void(const std::vector<c10::Scalar>&)>;
   std::vector<size_t> operands;
   Check check;
 };
@@ -72,8 +72,8 @@ class Tensor {
   void assign(ir::Value value) const;
 
  private:
- friend class Context;
- const Operand& operand() const;
+  friend class Context;
+  const Operand& operand() const;
   Context* context_ = nullptr;
   size_t index_ = 0;
 };
@@ -94,7 +94,7 @@ using Outputs = std::vector<Output>;
 
 // What the CPU's own code says about a call, where it can be asked without computing.
 struct Expectation {
-  std::vector<Geometry> outputs;  // The lowering's results are cast and shaped to these.
+  std::vector<Geometry> outputs;            // The lowering's results are cast and shaped to these.
   ir::DType common = ir::DType::Undefined;  // For a pointwise op, the type that its operands are promoted to.
 };
 

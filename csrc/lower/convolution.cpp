@@ -77,8 +77,9 @@ Output convolve(Tensor x, Tensor weight, Tensor bias, const Dims& strides, const
   expect_same_dtype(x, bias);
   TORCH_CHECK_NOT_IMPLEMENTED(x.dtype() != DType::Bool, "expected numbers, got Bool");
   const Conv conv(x.rank(), strides, padding, dilations, groups);
-  Value result = transposed ? conv.input_grad(x.value(), weight.value(), conv.transposed_shape(x, weight, output_padding))
-                            : conv.output(x.value(), weight.value());
+  Value result = transposed
+                     ? conv.input_grad(x.value(), weight.value(), conv.transposed_shape(x, weight, output_padding))
+                     : conv.output(x.value(), weight.value());
   if (bias.defined()) result = result + broadcast(bias.wide(), result.shape(), {1});
   return in_format(result, x, weight);
 }
@@ -91,7 +92,8 @@ Outputs convolve_backward(Tensor output_grad, Tensor x, Tensor weight, const Dim
   Outputs grads(3);
   if (wanted[0]) {
     // Output padding below the dilation can leave a window more than the input had.
-    const Value wide = transposed ? conv.output(grad, weight.value()) : conv.input_grad(grad, weight.value(), x.shape());
+    const Value wide =
+        transposed ? conv.output(grad, weight.value()) : conv.input_grad(grad, weight.value(), x.shape());
     grads[0] = in_format(slice(wide, Dims(x.rank(), 0), x.shape()), x, weight);
   }
   if (wanted[1]) {

@@ -12,7 +12,9 @@ Value fill(Tensor x, Tensor value) {
 // `start` and `step` are data, so a range at a moving offset is one program.
 Value progression(Tensor x, Tensor start, Tensor step) {
   const bool exact = !is_float(start.dtype()) && !is_float(step.dtype());
-  const DType dtype = !is_float(x.dtype()) || exact ? DType::Long : x.dtype() == DType::Float ? DType::Double : wide_type(x.dtype());
+  const DType dtype = !is_float(x.dtype()) || exact ? DType::Long
+                      : x.dtype() == DType::Float   ? DType::Double
+                                                    : wide_type(x.dtype());
   return reshape((start.as(dtype) + iota({dtype, {x.numel()}}, 0) * step.as(dtype)).to(x.dtype()), x.shape());
 }
 
@@ -27,7 +29,8 @@ Value linspace(Tensor start, Tensor end, int64_t steps, Tensor out) {
   const Value place = positions(steps);
   const Value gaps = size(steps - 1, place.dtype());
   const Value step = (last - first) / barrier({gaps.to(dtype)})[0];
-  return select(place < (gaps + 1) / 2, first + step * place.to(dtype), last - step * (gaps - place).to(dtype)).to(out.dtype());
+  return select(place < (gaps + 1) / 2, first + step * place.to(dtype), last - step * (gaps - place).to(dtype))
+      .to(out.dtype());
 }
 
 Value eye(int64_t rows, int64_t columns, Tensor out) {

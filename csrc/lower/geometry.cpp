@@ -59,7 +59,8 @@ Dims Geometry::dense_strides() const {
   // An expanded dimension says nothing about order, so it keeps its place.
   Dims order = ir::range(std::ssize(sizes));
   Dims placed = memory_order();
-  placed.erase(std::remove_if(placed.begin(), placed.end(), [&](int64_t dim) { return strides[dim] == 0; }), placed.end());
+  placed.erase(std::remove_if(placed.begin(), placed.end(), [&](int64_t dim) { return strides[dim] == 0; }),
+               placed.end());
   const int64_t* next = placed.begin();
   for (int64_t& dim : order) {
     if (strides[dim] != 0) dim = *next++;

@@ -16,7 +16,8 @@ struct AdvancedIndex {
     for (int64_t dim = 0; dim < std::ssize(indices); ++dim) {
       if (!indices[dim].defined()) continue;
       const DType dtype = indices[dim].dtype();
-      TORCH_CHECK_INDEX(dtype == DType::Long || dtype == DType::Int, "expected int64, int32 or bool indices, got ", dtype);
+      TORCH_CHECK_INDEX(dtype == DType::Long || dtype == DType::Int, "expected int64, int32 or bool indices, got ",
+                        dtype);
       addressing.indexed.push_back(dim);
       try {
         shape = broadcast_shapes(shape, indices[dim].shape());
@@ -56,7 +57,8 @@ Value index(Tensor x, const Tensors& indices) {
 Value assignable(Value values, const Dims& shape) {
   Dims sizes = values.shape();
   while (sizes.size() > shape.size() && sizes[0] == 1) sizes.erase(sizes.begin());
-  TORCH_CHECK(broadcast_shapes(sizes, shape) == shape, "expected values that expand to ", shape, ", got ", values.shape());
+  TORCH_CHECK(broadcast_shapes(sizes, shape) == shape, "expected values that expand to ", shape, ", got ",
+              values.shape());
   return reshape(values, join(Dims(shape.size() - sizes.size(), 1), sizes));
 }
 
@@ -64,7 +66,8 @@ Value assignable(Value values, const Dims& shape) {
 Value put_by_mask(Value x, int64_t first, Tensor mask, Value values, const Combiner& combine) {
   const Dims dims = range(first, first + mask.rank());
   TORCH_CHECK_INDEX(first + mask.rank() <= x.rank() && take(x.shape(), dims) == mask.shape(),
-                    "expected a mask that matches shape ", x.shape(), " from dimension ", first, ", got ", mask.shape());
+                    "expected a mask that matches shape ", x.shape(), " from dimension ", first, ", got ",
+                    mask.shape());
   const Dims before = take(x.shape(), range(first));
   const Dims after = take(x.shape(), range(first + mask.rank(), x.rank()));
   const int64_t from_end = std::ssize(after) + 1;
@@ -139,11 +142,12 @@ Value take_flat(Tensor x, Tensor index) {
 
 Value put_flat(Tensor x, Tensor index, Tensor source, bool accumulate) {
   TORCH_CHECK(index.dtype() == DType::Long, "expected int64 indices, got ", index.dtype());
-  TORCH_CHECK_INDEX(index.numel() == source.numel(), "expected as many values as indices, got ", source.numel(), " and ",
-                    index.numel());
+  TORCH_CHECK_INDEX(index.numel() == source.numel(), "expected as many values as indices, got ", source.numel(),
+                    " and ", index.numel());
   expect_same_dtype(x, source);
   const Value places = checked_index(flatten(index.value()), x.numel(), /*wrap=*/true);
-  return reshape(put_rows(flatten(x.value()), 0, places, flatten(source.value()), accumulate ? plus : second), x.shape());
+  return reshape(put_rows(flatten(x.value()), 0, places, flatten(source.value()), accumulate ? plus : second),
+                 x.shape());
 }
 
 Value fill_value(Tensor value, DType dtype) {
@@ -202,8 +206,9 @@ const Family kFamily{[] {
   op("take", take_flat);
   op("put_", put_flat);
   op("index_fill_", index_fill);
-  op("masked_fill",
-     [](Tensor x, Tensor mask, Tensor value) { return select(boolean(mask), fill_value(value, x.dtype()), x.value()); });
+  op("masked_fill", [](Tensor x, Tensor mask, Tensor value) {
+    return select(boolean(mask), fill_value(value, x.dtype()), x.value());
+  });
   op("masked_scatter_", masked_scatter);
   op("nonzero_static", nonzero_static);
 }};

@@ -26,14 +26,6 @@ Value angle(Value x) {
   return is_complex(x.dtype()) ? atan2(imag(x), real(x)) : select(is_nan(x), x, (x < 0).to(x.dtype()) * pi);
 }
 
-Value digamma_with_poles(Value x) { return select(x == 0, copy_sign(constant(x.dtype(), kInfinity), -x), digamma(x)); }
-
-Value polygamma_of(int64_t order, Value x) {
-  if (order == 0) return digamma_with_poles(x);
-  const double factorial = std::tgamma(order + 1);
-  return (order % 2 == 1 ? factorial : -factorial) * zeta(order + 1, x);
-}
-
 Value times_logarithm(Value x, Value y, Value logarithm) { return select((x == 0) & ~is_nan(y), 0, x * logarithm); }
 
 const Family kFamily{[] {
@@ -64,14 +56,6 @@ const Family kFamily{[] {
   pointwise("acosh", ir::acosh);
   pointwise("atanh", ir::atanh);
 
-  pointwise("erf", ir::erf);
-  pointwise("erfc", ir::erfc);
-  pointwise("erfinv", erf_inv);
-  pointwise("lgamma", ir::lgamma);
-  pointwise("digamma", digamma_with_poles);
-  pointwise("polygamma", polygamma_of);
-  pointwise("special_i1e", bessel_i1e);
-  pointwise("special_zeta", [](Value x, Value q) { return zeta(x, q); });
   pointwise("nextafter", [](Tensor a, Tensor b) { return next_after(a.as(expected().dtype), b.as(expected().dtype)); });
 
   pointwise("angle", angle);

@@ -109,9 +109,10 @@ Outputs group_norm(Tensor x, Tensor weight, Tensor bias, Ignored, Ignored, Ignor
   const auto [center, variance] = moments(grouped, dims);
   const Value scale = rsqrt(variance + epsilon);
   const Value standard = reshape(standardize(grouped, center, scale, dims), x.shape());
-  return {{affine(standard, weight, bias, complement(x.rank(), {1})).to(x.dtype()), x.geometry().same_format(x.shape())},
-          center.to(dtype),
-          scale.to(dtype)};
+  return {
+      {affine(standard, weight, bias, complement(x.rank(), {1})).to(x.dtype()), x.geometry().same_format(x.shape())},
+      center.to(dtype),
+      scale.to(dtype)};
 }
 
 Outputs group_norm_backward(Value grad, Tensor x, Value center, Value scale, Tensor weight, Ignored, Ignored, Ignored,
@@ -121,7 +122,8 @@ Outputs group_norm_backward(Value grad, Tensor x, Value center, Value scale, Ten
   const Dims shared = complement(x.rank(), {1});
   const DType dtype = parameter_type(x, {weight});
   const Value standard = standardize(reshape(x.wide(), shape), center, scale, dims);
-  const Value input_grad = standardize_backward(reshape(affine(grad, weight, {}, shared), shape), standard, scale, dims);
+  const Value input_grad =
+      standardize_backward(reshape(affine(grad, weight, {}, shared), shape), standard, scale, dims);
   return {{if_wanted(wanted[0], reshape(input_grad, x.shape()), x.dtype()), x.geometry().same_format(x.shape())},
           if_wanted(wanted[1], sum(grad * reshape(standard, x.shape()), shared), dtype),
           if_wanted(wanted[2], sum(grad, shared), dtype)};
@@ -132,12 +134,14 @@ Outputs batch_norm(Tensor x, Tensor weight, Tensor bias, Tensor running_mean, Te
   const Tensors parameters{weight, bias, running_mean, running_variance};
   const DType dtype = parameter_type(x, parameters);
   for (const Tensor& parameter : parameters) expect_shape(parameter, {x.size(1)}, "parameters and statistics");
-  TORCH_CHECK_VALUE(running_mean.defined() == running_variance.defined(), "expected both running statistics or neither");
+  TORCH_CHECK_VALUE(running_mean.defined() == running_variance.defined(),
+                    "expected both running statistics or neither");
   TORCH_CHECK(!training || x.numel() > 0, "expected an input with elements, got shape ", x.shape());
   const Dims dims = complement(x.rank(), {1});
   const DType wide = wide_type(x.dtype());
 
-  const auto [center, variance] = training ? moments(x.wide(), dims) : Moments{running_mean.as(wide), running_variance.as(wide)};
+  const auto [center, variance] =
+      training ? moments(x.wide(), dims) : Moments{running_mean.as(wide), running_variance.as(wide)};
   if (training && running_mean.defined()) {
     const Value rate = momentum.as(wide);
     const Value n = count(x.shape(), dims, wide);
@@ -161,7 +165,8 @@ Outputs batch_norm_backward(Value grad, Tensor x, Tensor weight, Tensor running_
   const Value scale = training ? saved_scale.as(wide) : rsqrt(running_variance.as(wide) + epsilon);
   const Value standard = standardize(x.wide(), (training ? saved_mean : running_mean).as(wide), scale, dims);
   const Value gain = weight.defined() ? scale * weight.as(wide) : scale;
-  const Value input_grad = training ? standardize_backward(grad, standard, gain, dims) : grad * spread(gain, x.shape(), dims);
+  const Value input_grad =
+      training ? standardize_backward(grad, standard, gain, dims) : grad * spread(gain, x.shape(), dims);
   return {{if_wanted(wanted[0], input_grad, x.dtype()), x.geometry().same_format(x.shape())},
           if_wanted(wanted[1], sum(grad * standard, dims), dtype),
           if_wanted(wanted[2], sum(grad, dims), dtype)};

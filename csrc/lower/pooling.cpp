@@ -10,8 +10,11 @@ struct Pool {
       : dims(range(x.rank() - count, x.rank())), input(x.shape()), output(x.shape()) {
     TORCH_CHECK(x.rank() == count + 1 || x.rank() == count + 2, "expected a ", count + 1, "-d or ", count + 2,
                 "-d input, got shape ", x.shape());
-    TORCH_CHECK(product(take(input, range(dims[0] - 1, x.rank()))) > 0, "expected elements in each sample, got ", input);
-    const auto fill = [&](const Dims& values, int64_t other) { return join(Dims(dims[0], other), per_dimension(values, count)); };
+    TORCH_CHECK(product(take(input, range(dims[0] - 1, x.rank()))) > 0, "expected elements in each sample, got ",
+                input);
+    const auto fill = [&](const Dims& values, int64_t other) {
+      return join(Dims(dims[0], other), per_dimension(values, count));
+    };
     window = {fill(kernel, 1), fill(strides.empty() ? kernel : strides, 1), fill(dilations, 1), fill(padding, 0),
               Dims(x.rank(), 0)};
     for (const int64_t dim : dims) {
@@ -19,7 +22,8 @@ struct Pool {
       const int64_t pad = window.low[dim];
       TORCH_CHECK(window.shape[dim] > 0 && stride > 0 && window.dilations[dim] > 0,
                   "expected a positive kernel size, stride and dilation");
-      TORCH_CHECK(pad >= 0 && pad <= window.shape[dim] / 2, "expected padding of at most half the kernel, got ", padding);
+      TORCH_CHECK(pad >= 0 && pad <= window.shape[dim] / 2, "expected padding of at most half the kernel, got ",
+                  padding);
       const int64_t room = input[dim] + 2 * pad - reach(dim) + (ceil_mode ? stride - 1 : 0);
       TORCH_CHECK(room >= 0, "expected an input that holds one window, got shape ", input);
       output[dim] = room / stride + 1;
@@ -48,13 +52,6 @@ struct Pool {
   Window window;
 };
 
-// PyTorch numbers the elements of each plane.
-Value plane_positions(const Dims& shape, const Dims& dims) {
-  Value place = positions(shape, dims[0]);
-  for (size_t i = 1; i < dims.size(); ++i) place = place * size(shape[dims[i]], place.dtype()) + positions(shape, dims[i]);
-  return place;
-}
-
 template <int Count>
 Outputs max_pool(Tensor x, const Dims& kernel, const Dims& strides, const Dims& padding, const Dims& dilations,
                  bool ceil_mode) {
@@ -72,7 +69,8 @@ Outputs max_pool(Tensor x, const Dims& kernel, const Dims& strides, const Dims& 
 
 Output unpool(Tensor grad, Tensor x, Tensor indices, int64_t count) {
   const auto planes = [&](Value v) {
-    return reshape(v, join(take(v.shape(), range(v.rank() - count)), {product(take(v.shape(), range(v.rank() - count, v.rank())))}));
+    return reshape(v, join(take(v.shape(), range(v.rank() - count)),
+                           {product(take(v.shape(), range(v.rank() - count, v.rank())))}));
   };
   const Value zeros = planes(full({wide_type(x.dtype()), x.shape()}, 0));
   const Value summed = put_along(zeros, zeros.rank() - 1, planes(indices.as(DType::Int)), planes(grad.wide()), plus);

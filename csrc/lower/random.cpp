@@ -44,7 +44,9 @@ namespace {
 using Numbers = const std::vector<Scalar>&;
 
 void require_positive(Tensor parameter) {
-  Context::current().require({parameter}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() > 0, "expected the distribution's rate or scale to be above 0, got ", n[0].toDouble()); });
+  Context::current().require({parameter}, [](Numbers n) {
+    TORCH_CHECK(n[0].toDouble() > 0, "expected the distribution's rate or scale to be above 0, got ", n[0].toDouble());
+  });
 }
 
 // Draws the two parts of a complex tensor apart.
@@ -55,7 +57,10 @@ Value by_parts(Tensor x, const std::function<Value(const Type&)>& draw) {
 }
 
 Value uniform(Tensor x, Tensor from, Tensor to, Ignored /*generator*/) {
-  Context::current().require({from, to}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() <= n[1].toDouble(), "uniform(): expected from <= to, got ", n[0].toDouble(), " and ", n[1].toDouble()); });
+  Context::current().require({from, to}, [](Numbers n) {
+    TORCH_CHECK(n[0].toDouble() <= n[1].toDouble(), "uniform(): expected from <= to, got ", n[0].toDouble(), " and ",
+                n[1].toDouble());
+  });
   Random random;
   return by_parts(x, [&](const Type& type) {
     const Value unit = random.uniform(type);
@@ -66,7 +71,9 @@ Value uniform(Tensor x, Tensor from, Tensor to, Ignored /*generator*/) {
 }
 
 Value normal(Tensor x, Tensor center, Tensor deviation, Ignored /*generator*/) {
-  Context::current().require({deviation}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() >= 0, "normal(): expected std >= 0, got ", n[0].toDouble()); });
+  Context::current().require({deviation}, [](Numbers n) {
+    TORCH_CHECK(n[0].toDouble() >= 0, "normal(): expected std >= 0, got ", n[0].toDouble());
+  });
   Random random;
   return by_parts(x, [&](const Type& type) {
     const Value unit = random.normal(type) * (is_complex(x.dtype()) ? std::numbers::sqrt2 / 2 : 1);
@@ -77,7 +84,10 @@ Value normal(Tensor x, Tensor center, Tensor deviation, Ignored /*generator*/) {
 Value bernoulli(Tensor x, Tensor probability, Ignored /*generator*/) {
   expect_float(probability);
   const Value p = probability.as(probability.rank() > 0 ? wide_type(probability.dtype()) : DType::Float);
-  const bool is_number = Context::current().require({probability}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() >= 0 && n[0].toDouble() <= 1, "bernoulli(): expected p in [0, 1], got ", n[0].toDouble()); });
+  const bool is_number = Context::current().require({probability}, [](Numbers n) {
+    TORCH_CHECK(n[0].toDouble() >= 0 && n[0].toDouble() <= 1, "bernoulli(): expected p in [0, 1], got ",
+                n[0].toDouble());
+  });
   if (!is_number) check_all((p >= 0) & (p <= 1), "expected probabilities in [0, 1]");
   return Random().bernoulli(p, x.shape()).to(x.dtype());
 }
@@ -95,8 +105,10 @@ Value integers_between(Tensor x, Tensor from, Tensor to, Ignored /*generator*/) 
     Context::current().require(from.defined() ? Tensors{from, to} : Tensors{to}, [dtype = x.dtype()](Numbers n) {
       const int64_t first = n.size() > 1 ? n[0].toLong() : 0, end = n.back().toLong();
       TORCH_CHECK(first < end, "random(): expected 'from' to be less than 'to', got ", first, " and ", end);
-      const bool fits = !is_integer(dtype) || dtype == DType::UInt64 || (first >= lowest(dtype).toLong() && end - 1 <= highest(dtype).toLong());
-      TORCH_CHECK(fits && (dtype != DType::Bool || (first >= 0 && end <= 2)), "random(): expected a range that ", dtype, " can hold, got [", first, ", ", end, ")");
+      const bool fits = !is_integer(dtype) || dtype == DType::UInt64 ||
+                        (first >= lowest(dtype).toLong() && end - 1 <= highest(dtype).toLong());
+      TORCH_CHECK(fits && (dtype != DType::Bool || (first >= 0 && end <= 2)), "random(): expected a range that ", dtype,
+                  " can hold, got [", first, ", ", end, ")");
     });
     return integers(x, low, to.as(DType::Long) - 1);
   }
@@ -108,7 +120,8 @@ Value integers_between(Tensor x, Tensor from, Tensor to, Ignored /*generator*/) 
 Value exponential_noise(Tensor x) {
   expect_float(x);
   const DType dtype = wide_type(x.dtype());
-  return -log1p(-maximum(Random().uniform({dtype, x.shape()}), std::ldexp(1.0, -static_cast<int>(precision_bits(dtype)) - 1)));
+  return -log1p(
+      -maximum(Random().uniform({dtype, x.shape()}), std::ldexp(1.0, -static_cast<int>(precision_bits(dtype)) - 1)));
 }
 
 Value permutation(int64_t length, Ignored /*generator*/, Tensor out) {
@@ -136,15 +149,24 @@ const Family kFamily{[] {
   op("random_.from", integers_between);
   op("random_.to", [](Tensor x, Tensor to, Ignored generator) { return integers_between(x, {}, to, generator); });
   op("random_.default", [](Tensor x, Ignored generator) { return integers_between(x, {}, {}, generator); });
-  op("exponential_", [](Tensor x, Tensor rate, Ignored) { require_positive(rate); return (exponential_noise(x) / rate.promoted()).to(x.dtype()); });
+  op("exponential_", [](Tensor x, Tensor rate, Ignored) {
+    require_positive(rate);
+    return (exponential_noise(x) / rate.promoted()).to(x.dtype());
+  });
   op("geometric_", [](Tensor x, Tensor p, Ignored) {
-Context::current().require({p}, [](Numbers n) { TORCH_CHECK(n[0].toDouble() > 0 && n[0].toDouble() < 1, "geometric(): expected p in (0, 1), got ", n[0].toDouble()); });
+    Context::current().require({p}, [](Numbers n) {
+      TORCH_CHECK(n[0].toDouble() > 0 && n[0].toDouble() < 1, "geometric(): expected p in (0, 1), got ",
+                  n[0].toDouble());
+    });
     const Value noise = log1p(-Random().uniform({DType::Float, x.shape()}));
     return (floor(noise / log1p(-p.as(DType::Float))) + 1).to(x.dtype());
   });
-  op("log_normal_", [](Tensor x, Value center, Tensor deviation, Ignored) { require_positive(deviation); return exp(center + deviation.promoted() * Random().normal(x.type())).to(x.dtype());
+  op("log_normal_", [](Tensor x, Value center, Tensor deviation, Ignored) {
+    require_positive(deviation);
+    return exp(center + deviation.promoted() * Random().normal(x.type())).to(x.dtype());
   });
-  op("cauchy_", [](Tensor x, Value median, Tensor scale, Ignored) { require_positive(scale);
+  op("cauchy_", [](Tensor x, Value median, Tensor scale, Ignored) {
+    require_positive(scale);
     const Value unit = Random().uniform({wide_type(x.dtype()), x.shape()});
     return (median + scale.promoted() * tan(std::numbers::pi * (unit - 0.5))).to(x.dtype());
   });

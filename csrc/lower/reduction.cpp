@@ -11,7 +11,9 @@ Dims dims_of(Value x, const Dims& dims) { return wrap_dims(dims, x.rank()); }
 // As the CPU does, rounds to the result's type first and then accumulates in the wide one.
 Value accumulable(Tensor x, DType result) { return x.as(result).to(wide_type(result)); }
 
-DType sum_type(Tensor x, OptionalDType dtype) { return dtype.value_or(is_inexact(x.dtype()) ? x.dtype() : DType::Long); }
+DType sum_type(Tensor x, OptionalDType dtype) {
+  return dtype.value_or(is_inexact(x.dtype()) ? x.dtype() : DType::Long);
+}
 
 Value sum_over(Tensor x, const Dims& dims, bool, OptionalDType) {
   return sum(accumulable(x, expected().dtype), wrap_dims(dims, x.rank()));
@@ -101,27 +103,24 @@ Value vector_norm(Tensor x, double order, const Dims& over, bool, OptionalDType 
 }
 
 Value running(Value x, int64_t dim, const Scalar& initial, const Combiner& combine) {
-  const Value values = at_least_1d(x);
-  const Value result = scan({values}, {constant(x.dtype(), initial)}, wrap_dim(dim, x.rank()), as_body(combine))[0];
-  return reshape(result, x.shape());
+  return reshape(scan(at_least_1d(x), wrap_dim(dim, x.rank()), initial, combine), x.shape());
 }
 
-// Among equal values the last position wins, so the scan runs over negated positions.
+// Among equal values the last position wins. Two scans, because XLA miscompiles one over values and positions.
 template <bool Greatest>
 void running_extreme(Tensor x, Tensor values, Tensor indices, int64_t dim) {
   const Value input = at_least_1d(ordered(x));
   dim = wrap_dim(dim, x.rank());
-  const Value places = -positions(input.shape(), dim);
-  const Values initial{constant(x.dtype(), Greatest ? lowest(x.dtype()) : highest(x.dtype())), constant(places.dtype(), 1)};
-  const Values result = scan({input, places}, initial, dim, extreme_of(Greatest));
-  values.assign(result[0]);
-  indices.assign(-result[1]);
+  const Value best = running(input, dim, Greatest ? lowest(x.dtype()) : highest(x.dtype()), Greatest ? greater_of : lesser_of);
+  values.assign(best);
+  indices.assign(running(select((input == best) | is_nan(input), positions(input.shape(), dim), 0), dim, 0, greater_of));
 }
 
 const Family kFamily{[] {
   op("sum.dim_IntList", sum_over);
   op("mean.dim", mean_over);
-  op("prod.dim_int", [](Tensor x, int64_t dim, bool, OptionalDType) { return product_over(x, {dim}, expected().dtype); });
+  op("prod.dim_int",
+     [](Tensor x, int64_t dim, bool, OptionalDType) { return product_over(x, {dim}, expected().dtype); });
   op("prod.default", [](Tensor x, OptionalDType dtype) { return product_over(x, {}, sum_type(x, dtype)); });
   op("amax", extreme_over<amax>);
   op("amin", extreme_over<amin>);
@@ -139,8 +138,10 @@ const Family kFamily{[] {
   op("std_mean.correction", spread_and_mean<true>);
   op("linalg_vector_norm", vector_norm);
 
-  op("cumsum", [](Tensor x, int64_t dim, OptionalDType) { return running(accumulable(x, expected().dtype), dim, 0, plus); });
-  op("cumprod", [](Tensor x, int64_t dim, OptionalDType) { return running(accumulable(x, expected().dtype), dim, 1, times); });
+  op("cumsum",
+     [](Tensor x, int64_t dim, OptionalDType) { return running(accumulable(x, expected().dtype), dim, 0, plus); });
+  op("cumprod",
+     [](Tensor x, int64_t dim, OptionalDType) { return running(accumulable(x, expected().dtype), dim, 1, times); });
   op("_logcumsumexp", [](Tensor x, int64_t dim) {
     expect_float(x);
     return running(x.wide(), dim, -kInfinity, log_add_exp).to(x.dtype());

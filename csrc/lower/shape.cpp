@@ -1,4 +1,6 @@
 // Ops that move elements without computing on them.
+#include <c10/core/WrapDimMinimal.h>
+
 #include "lower/common.h"
 
 namespace torchtpu::lower {
@@ -14,6 +16,20 @@ Value cat(const Tensors& tensors, int64_t dim) {
 
 Output flip(Tensor x, const Dims& dims) {
   return {reverse(x.value(), dims.empty() ? dims : wrap_dims(dims, x.rank())), x.geometry().dense_strides()};
+}
+
+Value rolled(Value x, int64_t dim, int64_t shift) {
+  const int64_t length = x.size(dim);
+  const int64_t moved = length == 0 ? 0 : (shift % length + length) % length;
+  return concatenate({narrow(x, dim, length - moved, moved), narrow(x, dim, 0, length - moved)}, dim);
+}
+
+Output roll(Tensor x, const Dims& shifts, const Dims& dims) {
+  TORCH_CHECK(!shifts.empty() && shifts.size() == std::max<size_t>(dims.size(), 1), "expected one shift for each dim, got ", shifts, " for ", dims);
+  if (dims.empty()) return reshape(rolled(flatten(x.value()), 0, shifts[0]), x.shape());
+  Value result = x.value();
+  for (size_t i = 0; i < dims.size(); ++i) result = rolled(result, c10::maybe_wrap_dim(dims[i], x.rank(), /*wrap_scalar=*/false), shifts[i]);
+  return {result, x.geometry().same_format(x.shape())};
 }
 
 Output constant_pad(Tensor x, const Dims& amounts, Tensor value) {
@@ -56,6 +72,7 @@ Value triangle(Tensor x, Tensor diagonal) {
 const Family kFamily{[] {
   op("cat", cat).casts_to_out = true;
   op("flip", flip);
+op("roll", roll);
   op("constant_pad_nd", constant_pad);
   op("repeat", repeat);
   op("tril", triangle<Direction::LE>);

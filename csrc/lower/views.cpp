@@ -180,7 +180,8 @@ FunctionPtr ViewPlan::read() const {
     }
     const Dims order = ranking(moving_);
     x = transpose(reshape(x, take(view_.sizes, moving_)), order);
-    return Values{x.numel() == view_.numel() ? reshape(x, view_.sizes) : broadcast(x, view_.sizes, take(moving_, order))};
+    return Values{x.numel() == view_.numel() ? reshape(x, view_.sizes)
+                                             : broadcast(x, view_.sizes, take(moving_, order))};
   });
 }
 

@@ -44,7 +44,7 @@ class ViewPlan {
   Geometry base_;
   Geometry view_;
   int64_t offset_;
-  ir::Dims moving_;  // The view's dimensions that move through memory, outermost first.
+  ir::Dims moving_;                // The view's dimensions that move through memory, outermost first.
   c10::SmallVector<Axis, 6> box_;  // Outermost first; empty if the view needs a gather.
 };
 

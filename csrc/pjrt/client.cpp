@@ -105,7 +105,8 @@ Client::Client(const Api& api, const std::map<std::string, int64_t>& options) : 
                       .int64_value = value,
                       .value_size = 1});
   }
-  client_ = api.call(&PJRT_Api::PJRT_Client_Create, {.create_options = values.data(), .num_options = values.size()}).client;
+  client_ =
+      api.call(&PJRT_Api::PJRT_Client_Create, {.create_options = values.data(), .num_options = values.size()}).client;
   const auto found = api.call(&PJRT_Api::PJRT_Client_AddressableDevices, {.client = client_});
   devices_.assign(found.addressable_devices, found.addressable_devices + found.num_addressable_devices);
 }

@@ -24,7 +24,8 @@ std::string override_flag(const std::string& name, bool value) {
 }  // namespace
 
 std::string compile_options() {
-  const std::string build = field(/*device_ordinal*/ 1, -1) + field(/*num_replicas*/ 4, 1) + field(/*num_partitions*/ 5, 1);
+  const std::string build =
+      field(/*device_ordinal*/ 1, -1) + field(/*num_replicas*/ 4, 1) + field(/*num_partitions*/ 5, 1);
   return field(/*executable_build_options*/ 3, build) + field(/*compile_portable_executable*/ 4, 1) +
          // Otherwise max and min drop NaN.
          override_flag("xla_cpu_enable_fast_min_max", false) +

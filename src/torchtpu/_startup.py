@@ -32,12 +32,13 @@ def has_started() -> bool:
 def start() -> None:
     global _started
     with _lock:
-        _C.start()
+        _start_plugin()
         if _started:
             return
         _C.set_fallback_is_error(_environment.choice("TORCH_TPU_FALLBACK", ("warn", "error"), "warn") == "error")
         _modes.apply_environment()
         _install_line_finder()
+        _print_on_the_host()
         _C.register_lowerings()
 
         from torchtpu import _decompositions
@@ -50,6 +51,28 @@ def start() -> None:
         _started = True
         if announcement := _platform.choose().announcement:
             print(announcement, file=sys.stderr)
+
+
+def _start_plugin() -> None:
+    # The CPU plugin reads this as it loads, and would otherwise log its options.
+    is_ours = "TF_CPP_MIN_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+    try:
+        _C.start()
+    finally:
+        if is_ours:
+            del os.environ["TF_CPP_MIN_LOG_LEVEL"]
+
+
+def _print_on_the_host() -> None:
+    """Formatting a tensor runs a dozen ops. PyTorch moves it to the CPU first only for a fixed list of devices."""
+    format_values = torch._tensor_str._tensor_str
+
+    def format_on_the_host(tensor: torch.Tensor, indent: int) -> str:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        return format_values(tensor.cpu() if is_plain and tensor.device.type == "tpu" else tensor, indent)
+
+    torch._tensor_str._tensor_str = format_on_the_host  # type: ignore[assignment]
 
 
 def _mark_step(ended: bool) -> None:

@@ -1,0 +1,128 @@
+"""CTC, and the gradients of the margin losses."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._decomp import decomposition_table
+
+from torchtpu._decompositions.table import at, aten, decomposes, expect, positions, pull_back, put_at, repeat
+
+Lengths = list[int] | Tensor
+
+
+class _Lattice:
+    """CTC's states, which are the targets with blanks around them, and each one's score at each time."""
+
+    def __init__(self, log_probs: Tensor, targets: Tensor, times: Lengths, lengths: Lengths, blank: int) -> None:
+        times, lengths = (x.tolist() if isinstance(x, Tensor) else x for x in (times, lengths))
+        expect(log_probs.dim() == 3 and log_probs.numel() > 0, "ctc_loss(): expected 3-d log_probs with elements")
+        expect(
+            log_probs.dtype in (torch.float32, torch.float64),
+            f"ctc_loss(): expected float32 or float64, got {log_probs.dtype}",
+            NotImplementedError,
+        )
+        steps, batch, classes = log_probs.shape
+        expect(0 <= blank < classes, f"ctc_loss(): expected blank in [0, {classes}), got {blank}")
+        expect(
+            len(times) == len(lengths) == batch, "ctc_loss(): expected one input length and one target length a sample"
+        )
+        expect(all(0 <= time <= steps for time in times), f"ctc_loss(): expected input lengths from 0 to {steps}")
+        fits = (
+            sum(lengths) == len(targets)
+            if targets.dim() == 1
+            else len(targets) == batch and max(lengths) <= targets.size(1)
+        )
+        expect(
+            fits and min(lengths) >= 0,
+            f"ctc_loss(): expected targets that hold lengths {lengths}, got shape {targets.shape}",
+        )
+
+        self.times, counts = (torch.tensor(x, device=log_probs.device)[:, None] for x in (times, lengths))
+        self.state = positions(2 * max(lengths) + 1, log_probs)
+        self.last = 2 * counts
+        starts = (
+            counts.cumsum(0) - counts if targets.dim() == 1 else positions(batch, counts)[:, None] * targets.size(1)
+        )
+        is_label = (self.state & 1 == 1) & (self.state < self.last)
+        self.labels = F.pad(targets.flatten().long(), (1, 0), value=blank)[(1 + starts + (self.state >> 1)) * is_label]
+        self.scores = log_probs.gather(2, self.labels.expand(steps, -1, -1))
+        self.is_end = (self.state == self.last) | (self.state == self.last - 1)
+
+    def sweep(self, backwards: bool) -> Tensor:
+        """The log-probability of all paths up to each state and time, or from it on."""
+        steps = len(self.scores)
+
+        def shifted(x: Tensor, by: int, filler: float) -> Tensor:
+            return F.pad(x, (0, by), value=filler)[:, by:] if backwards else F.pad(x, (by, 0), value=filler)[:, :-by]
+
+        def step(
+            turn: Tensor,
+            table: Tensor,
+            paths: Tensor,
+            scores: Tensor,
+            skips: Tensor,
+            opens: Tensor,
+            times: Tensor,
+            valid: Tensor,
+        ) -> list[Tensor]:
+            time = steps - 1 - turn if backwards else turn
+            skipping = torch.where(skips, shifted(paths, 2, -math.inf), -math.inf)
+            arriving = paths.logaddexp(shifted(paths, 1, -math.inf)).logaddexp(skipping)
+            arriving = torch.where(
+                time == (times - 1 if backwards else 0), torch.where(opens, 0.0, -math.inf), arriving
+            )
+            paths = torch.where(valid & (time < times), arriving + at(scores, 0, time), -math.inf)
+            return [put_at(table, 0, time, paths), paths]
+
+        skips = self.labels != shifted(self.labels, 2, -1)
+        opens = self.is_end if backwards else self.state < 2
+        table = torch.full_like(self.scores, -math.inf)
+        return repeat(steps, step, [table, table[0]], [self.scores, skips, opens, self.times, self.state <= self.last])[
+            0
+        ]
+
+
+@decomposes(aten._ctc_loss.default, aten._ctc_loss.Tensor)
+def ctc_loss(
+    log_probs: Tensor, targets: Tensor, times: Lengths, lengths: Lengths, blank: int, _zero_infinity: bool
+) -> tuple[Tensor, Tensor]:
+    lattice = _Lattice(log_probs, targets, times, lengths, blank)
+    alpha = lattice.sweep(backwards=False).transpose(0, 1)
+    final = alpha[positions(len(alpha), alpha), lattice.times[:, 0] - 1]
+    loss = -torch.where(lattice.is_end, final, -math.inf).logsumexp(1)
+    return torch.where((lattice.times + lattice.last)[:, 0] == 0, 0, loss), alpha.contiguous()
+
+
+@decomposes(aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor)
+def ctc_loss_backward(
+    grad: Tensor,
+    log_probs: Tensor,
+    targets: Tensor,
+    times: Lengths,
+    lengths: Lengths,
+    loss: Tensor,
+    alpha: Tensor,
+    blank: int,
+    zero_infinity: bool,
+) -> Tensor:
+    lattice = _Lattice(log_probs, targets, times, lengths, blank)
+    through = alpha.transpose(0, 1) + lattice.sweep(backwards=True) + loss[:, None] - lattice.scores
+    occupancy = torch.zeros_like(log_probs).scatter_add(2, lattice.labels.expand_as(through), through.exp())
+    counted = positions(len(log_probs), grad)[:, None, None] < lattice.times
+    if zero_infinity:
+        counted = counted & (loss != math.inf)[:, None]
+    return torch.where(counted, (log_probs.exp() - occupancy) * grad[:, None], 0).contiguous()
+
+
+@decomposes(aten.multi_margin_loss_backward.default)
+def multi_margin_backward(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
+    forward = decomposition_table[aten.multi_margin_loss.default]
+    return pull_back(lambda scores: forward(scores, *settings), [x], grad)[0]
+
+
+@decomposes(aten.multilabel_margin_loss_backward.default)
+def multilabel_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, _is_target: Tensor) -> Tensor:
+    forward = decomposition_table[aten.multilabel_margin_loss_forward.default]
+    return pull_back(lambda scores: forward(scores, target, reduction)[0], [x], grad)[0]

@@ -1,0 +1,30 @@
+"""Fractional max pooling."""
+
+import torch
+from torch import Tensor
+
+from torchtpu._decompositions.table import aten, decomposes, positions
+
+
+@decomposes(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_max_pool(x: Tensor, kernel: list[int], sizes: list[int], samples: Tensor) -> tuple[Tensor, Tensor]:
+    count = len(kernel)
+    planes = x.reshape(-1, x.shape[-count:].numel())
+    # In two dimensions the samples come as (width, height), and in three as (time, height, width).
+    offsets = (samples.flip(-1) if count == 2 else samples).reshape(-1, count)[: len(planes)]
+    index = planes.new_zeros(len(planes), 1, 1, dtype=torch.long)
+    for dim, (length, window, size) in enumerate(zip(x.shape[-count:], kernel, sizes, strict=True)):
+        place, offset = positions(size, x), offsets[:, dim, None]
+        stride = x.new_full((), (length - window) / max(size - 1, 1))
+        starts = torch.where(place < size - 1, ((place + offset) * stride).long() - (offset * stride).long(), length - window)
+        taps = starts[:, None, :, None, None] + positions(window, x)
+        index = (index[:, :, None, :, None] * length + taps).flatten(3).flatten(1, 2)
+    values, best = planes.gather(1, index.flatten(1)).view_as(index).max(2, keepdim=True)
+    shape = (*x.shape[:-count], *sizes)
+    return values.reshape(shape), index.gather(2, best).reshape(shape)
+
+
+@decomposes(aten.fractional_max_pool2d_backward.default, aten.fractional_max_pool3d_backward.default)
+def backward(grad: Tensor, x: Tensor, kernel: list[int], _sizes: list[int], indices: Tensor) -> Tensor:
+    first = -len(kernel)
+    return x.new_zeros(x.shape).flatten(first).scatter_add(-1, indices.flatten(first), grad.flatten(first)).view(x.shape)

@@ -1,0 +1,185 @@
+"""RNN, GRU and LSTM. Each layer is a loop in the program, so compile time does not grow with the length."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchtpu._decompositions.table import LIBRARY, at, aten, decomposes, expect, own, pull_back, put_at, repeat, wide
+
+_KINDS = ("rnn_tanh", "rnn_relu", "gru", "lstm")
+
+_ops = torch.library.Library("torchtpu", "FRAGMENT")
+# `state` is [h] or [h, c]. `weights` is [w_hh, b_hh], then w_hr if the LSTM projects. It gives each state at each time.
+_ops.define("recurrence(str kind, Tensor inputs, Tensor[] state, Tensor[] weights) -> Tensor[]")
+_ops.define(
+    "recurrence_backward(str kind, Tensor inputs, Tensor[] state, Tensor[] weights, Tensor[] history, Tensor[] grads) -> Tensor[]"
+)
+
+
+def _lstm_cell(gates: Tensor, c: Tensor) -> list[Tensor]:
+    admit, keep, candidate, emit = gates.chunk(4, -1)
+    c = keep.sigmoid() * c + admit.sigmoid() * candidate.tanh()
+    return [emit.sigmoid() * c.tanh(), c]
+
+
+def _gru_cell(from_input: Tensor, from_hidden: Tensor, h: Tensor) -> Tensor:
+    (reset, update, candidate), (h_reset, h_update, h_candidate) = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    candidate = (candidate + (reset + h_reset).sigmoid() * h_candidate).tanh()
+    return candidate + (update + h_update).sigmoid() * (h - candidate)
+
+
+def _step(kind: str, from_input: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    from_hidden = F.linear(state[0], weights[0], weights[1])
+    if kind == "gru":
+        return [_gru_cell(from_input, from_hidden, state[0])]
+    if kind == "lstm":
+        h, c = _lstm_cell(from_input + from_hidden, state[1])
+        return [F.linear(h, weights[2]) if len(weights) > 2 else h, c]
+    return [(torch.tanh if kind == "rnn_tanh" else torch.relu)(from_input + from_hidden)]
+
+
+@decomposes(own.recurrence.default)
+def recurrence(kind: str, inputs: Tensor, state: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    n = len(state)
+
+    def body(turn: Tensor, *values: Tensor) -> list[Tensor]:
+        now = _step(kind, at(values[2 * n], 0, turn), values[:n], values[2 * n + 1 :])
+        return now + [put_at(past, 0, turn, x) for past, x in zip(values[n : 2 * n], now, strict=True)]
+
+    history = [x.new_zeros(len(inputs), *x.shape) for x in state]
+    return repeat(len(inputs), body, state + history, [inputs, *weights])[n:]
+
+
+@decomposes(own.recurrence_backward.default)
+def recurrence_backward(
+    kind: str, inputs: Tensor, state: list[Tensor], weights: list[Tensor], history: list[Tensor], grads: list[Tensor]
+) -> list[Tensor]:
+    """Recomputes each step from the state before it. Gives the gradients of the inputs, the state and the weights."""
+    n, w, steps = len(state), len(weights), len(inputs)
+
+    def body(turn: Tensor, inputs_grad: Tensor, *values: Tensor) -> list[Tensor]:
+        time = steps - 1 - turn
+        carried, totals, weights = values[:n], values[n : n + w], values[n + w : n + 2 * w]
+        now = [at(x, 0, time) for x in values[n + 2 * w :]]
+        arriving = [a + b for a, b in zip(carried, now[n + 1 :], strict=True)]
+        found = pull_back(lambda x, *v: _step(kind, x, v[:n], v[n:]), [*now[: n + 1], *weights], arriving)
+        summed = (total + x for total, x in zip(totals, found[n + 1 :], strict=True))
+        return [put_at(inputs_grad, 0, time, found[0]), *found[1 : n + 1], *summed]
+
+    before = [torch.cat([first[None], past[:-1]]) for first, past in zip(state, history, strict=True)]
+    zeros = [torch.zeros_like(x) for x in (inputs, *state, *(wide(x) for x in weights))]
+    return [x.to(inputs.dtype) for x in repeat(steps, body, zeros, [*weights, inputs, *before, *grads])]
+
+
+def _unrolled(kind: str, inputs: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    history = []
+    for from_input in inputs:
+        state = _step(kind, from_input, state, weights)
+        history.append(state)
+    return [torch.stack(column) for column in zip(*history, strict=True)]
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kind: str, n: int, inputs: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        history = own.recurrence(kind, inputs, rest[:n], rest[n:])
+        ctx.kind, ctx.n = kind, n
+        ctx.save_for_backward(inputs, *rest, *history)
+        return tuple(history)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        n, (inputs, *rest) = ctx.n, ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return None, None, *own.recurrence_backward(ctx.kind, inputs, rest[:n], rest[n:-n], rest[-n:], grads)
+        # A second derivative needs a graph of the first, which only the unrolled steps have.
+        _, pull = torch.func.vjp(lambda x, *v: _unrolled(ctx.kind, x, v[:n], v[n:]), inputs, *rest[:-n])[:2]
+        return None, None, *pull(list(grads))
+
+
+def _layer(kind: str, x: Tensor, state: list[Tensor], parameters: list[Tensor], has_biases: bool) -> Sequence[Tensor]:
+    from_input = F.linear(x, parameters[0], parameters[2] if has_biases else None)
+    bias = parameters[3] if has_biases else from_input.new_zeros(from_input.size(-1))
+    rest = [t.to(from_input.dtype) for t in (*state, parameters[1], bias, *parameters[4 if has_biases else 2 :])]
+    n = len(state)
+    has_tangent = any(torch.autograd.forward_ad.unpack_dual(t).tangent is not None for t in (from_input, *rest))
+    if has_tangent or torch._C._are_functorch_transforms_active() or type(from_input) is not Tensor:
+        return _unrolled(kind, from_input, rest[:n], rest[n:])
+    return _Recurrence.apply(kind, n, from_input, *rest)
+
+
+def _network(
+    kind: str,
+    x: Tensor,
+    hidden: Tensor | list[Tensor],
+    parameters: list[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    x = x.transpose(0, 1) if batch_first else x
+    expect(len(x) > 0, "Expected sequence length to be larger than 0 in RNN")
+    initial = [hidden] if isinstance(hidden, Tensor) else hidden
+    directions = 1 + bidirectional
+    each = len(parameters) // (layers * directions)
+    finals = []
+    for layer in range(layers):
+        outputs = []
+        for direction in range(directions):
+            i = layer * directions + direction
+            history = _layer(
+                kind,
+                x.flip(0) if direction else x,
+                [s[i] for s in initial],
+                parameters[i * each : (i + 1) * each],
+                has_biases,
+            )
+            outputs.append(history[0].flip(0) if direction else history[0])
+            finals.append([past[-1] for past in history])
+        x = F.dropout(torch.cat(outputs, -1), dropout, train and layer < layers - 1)
+    return x.transpose(0, 1) if batch_first else x, *(torch.stack(column) for column in zip(*finals, strict=True))
+
+
+for _kind in _KINDS:
+    for _key in ("AutogradPrivateUse1", "PrivateUse1"):
+        LIBRARY.impl(f"{_kind}.input", functools.partial(_network, _kind), _key)
+
+
+# LSTMCell, GRUCell and packed sequences reach these. The workspace is private to each pair.
+
+
+@decomposes(aten._thnn_fused_lstm_cell.default)
+def fused_lstm_cell(from_input: Tensor, from_hidden: Tensor, c: Tensor, *biases: Tensor | None) -> list[Tensor]:
+    gates = sum((bias for bias in biases if bias is not None), from_input + from_hidden)
+    return [*(x.to(gates.dtype) for x in _lstm_cell(gates, c)), gates]
+
+
+@decomposes(aten._thnn_fused_lstm_cell_backward_impl.default)
+def fused_lstm_cell_backward(
+    h_grad: Tensor | None, c_grad: Tensor | None, c: Tensor, new_c: Tensor, gates: Tensor, has_bias: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    grads = [torch.zeros_like(new_c) if grad is None else grad for grad in (h_grad, c_grad)]
+    gates_grad, old_c_grad = pull_back(_lstm_cell, [gates, c], grads)
+    return gates_grad, old_c_grad, gates_grad.sum(0) if has_bias else None
+
+
+@decomposes(aten._thnn_fused_gru_cell.default)
+def fused_gru_cell(
+    from_input: Tensor, from_hidden: Tensor, h: Tensor, input_bias: Tensor | None, hidden_bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if input_bias is not None and hidden_bias is not None:
+        from_input, from_hidden = from_input + input_bias, from_hidden + hidden_bias
+    return _gru_cell(from_input, from_hidden, h), torch.cat([from_input, from_hidden, h], -1)
+
+
+@decomposes(aten._thnn_fused_gru_cell_backward.default)
+def fused_gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> list[Tensor | None]:
+    grads = pull_back(_gru_cell, workspace.split(3 * grad.size(-1), -1), grad)
+    return [*grads, *(x.sum(0) if has_bias else None for x in grads[:2])]

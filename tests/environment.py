@@ -1,0 +1,15 @@
+"""Imported before torch by everything here, so that no test can reach for a cloud service or a real chip."""
+
+import os
+
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_LOG_STARTUP_SUMMARY="0",
+    TPU_LOG_DIR="disabled",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    TORCH_TPU_CPU_DEVICES="2",
+)
+os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")

@@ -1,0 +1,1 @@
+"""Compares the device with the CPU on PyTorch's OpInfo database."""

@@ -1,0 +1,48 @@
+"""The whole sweep: `python -m sweep --help`, from the tests folder."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+import environment  # noqa: F401
+import torch
+
+from sweep import report
+from sweep.checks import CHECKS, applies
+from sweep.runner import ENTRIES, Job, run_all
+
+DTYPES = "float32,bfloat16,float16,float64,int64,int32,uint8,bool,complex64"
+EVERYTHING = [f"values:{DTYPES}", "gradients:float32", "strides:float32", "forms:float32", "errors:float32"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Compares the device with the CPU on PyTorch's OpInfo database.")
+    parser.add_argument("parts", nargs="*", default=EVERYTHING, help=f"CHECK:DTYPE,... with a check of {list(CHECKS)}")
+    parser.add_argument("--ops", default="", help="a regular expression for the entries' names")
+    parser.add_argument("--samples", type=int, default=4, help="the most samples of an entry")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tpu", action="store_true", help="also compile each program for a v5e with libtpu")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--page", type=Path, help="write the results to this Markdown file")
+    options = parser.parse_args()
+
+    jobs = [
+        Job(check, getattr(torch, dtype), name, options.samples, options.seed, options.tpu)
+        for check, _, dtypes in (part.partition(":") for part in options.parts)
+        for dtype in dtypes.split(",")
+        for name, op in ENTRIES.items()
+        if re.search(options.ops, name) and applies(check, op, getattr(torch, dtype))
+    ]
+    outcomes = []
+    for outcome in run_all(jobs, options.workers):
+        outcomes.append(outcome)
+        if outcome.failure:
+            job = outcome.job
+            print(f"FAILED {job.check} {report.short(job.dtype)} {job.name}: {' '.join(outcome.failure.split())[:700]}", flush=True)
+    print(report.summary(outcomes), report.fallbacks(outcomes), sep="\n\n")
+    if options.page:
+        options.page.write_text(report.page(outcomes, options.samples, options.seed))
+
+
+main()

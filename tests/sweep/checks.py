@@ -1,0 +1,152 @@
+"""The checks of one OpInfo entry. Each raises AssertionError, or the device's own exception, if it fails."""
+
+import functools
+import random
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sweep.comparison import assert_same_metadata, assert_same_values, moved, to_double, to_tpu
+from sweep.exceptions import CANONICAL, is_predictable
+
+
+def name_of(op):
+    return f"{op.name}.{op.variant_test_name}" if op.variant_test_name else op.name
+
+
+def samples(op, dtype, count, seed, requires_grad=False):
+    """Up to `count` of the entry's samples, every second one made non-contiguous."""
+    torch.manual_seed(seed)
+    chosen = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad, set_seed=False))
+    chosen = random.Random(f"{seed}{name_of(op)}").sample(chosen, min(count, len(chosen)))
+    # These address their input's storage, which a non-contiguous copy changes.
+    keeps_layout = op.name.startswith(("as_strided", "resize"))
+    return [s.noncontiguous() if i % 2 and not keeps_layout else s for i, s in enumerate(chosen)]
+
+
+def _arguments(op, sample, move):
+    args, kwargs = moved(((sample.input, *sample.args), sample.kwargs), move)
+    if op.name == "tensor_split":  # Its indices must be on the CPU, with any device.
+        args = (args[0], *sample.args)
+    return args, kwargs
+
+
+def _copy(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    copy = value.new_empty(0).set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
+    return (copy.conj() if value.is_conj() else copy).requires_grad_(value.requires_grad)
+
+
+def _compare(op, chosen, call, strides=False, canonical=True):
+    """Runs `call(args, kwargs)` on both devices. All of the device's calls come first, to make one program of them."""
+    pairs = []
+    for sample in chosen:
+        try:
+            expected = call(*_arguments(op, sample, _copy))
+        except (RuntimeError, TypeError, ValueError, IndexError):
+            continue  # The CPU has no answer to compare with.
+        pairs.append((sample, call(*_arguments(op, sample, to_tpu)), expected))
+
+    canonicalize = CANONICAL.get(name_of(op)) if canonical else None
+    for sample, actual, expected in pairs:
+
+        def settled(result, sample=sample):
+            return canonicalize(result, sample) if canonicalize else result
+
+        try:
+            assert_same_metadata(actual, expected, strides)
+            if is_predictable(name_of(op), sample):
+                assert_same_values(settled(actual), settled(expected), lambda s=sample: settled(call(*_arguments(op, s, to_double))))
+        except AssertionError as error:
+            raise AssertionError(f"{error}\non {sample.summary()}") from None
+    torch.tpu.synchronize()
+
+
+def values(op, dtype, count, seed, strides=False):
+    _compare(op, samples(op, dtype, count, seed), lambda args, kwargs: op(*args, **kwargs), strides)
+
+
+def forms(op, dtype, count, seed):
+    """The in-place and out= forms."""
+
+    def in_place(args, kwargs):
+        result = op.inplace_variant(*args, **kwargs)
+        assert result is args[0], "the in-place form must return its input"
+        return result
+
+    def into_out(args, kwargs):
+        out = tree_map_only(torch.Tensor, lambda t: t.new_empty(0), op(*args, **kwargs))
+        op(*args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))
+        return out
+
+    chosen = samples(op, dtype, count, seed)
+    if op.inplace_variant:
+        _compare(op, [s for s in chosen if not s.broadcasts_input], in_place)
+    if op.supports_out:
+        _compare(op, chosen, into_out)
+
+
+def gradients(op, dtype, count, seed):
+    def differentiate(sample, args, kwargs):
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
+        results = tree_leaves(sample.output_process_fn_grad(op(*args, **kwargs)))
+        results = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
+        # Multiples of 1/8, which every dtype holds exactly.
+        generator = torch.Generator().manual_seed(seed)
+        weights = [(torch.randint(1, 9, x.shape, generator=generator) / 8).to(x) for x in results]
+        return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
+
+    for sample in samples(op, dtype, count, seed, requires_grad=True):
+        _compare(op, [sample], functools.partial(differentiate, sample), canonical=False)
+
+
+def errors(op, _dtype, _count, _seed):
+    """The device raises the type of exception that the CPU raises."""
+    for case in op.error_inputs("cpu"):
+        sample = case.sample_input
+        try:
+            op(sample.input, *sample.args, **sample.kwargs)
+        except Exception as error:
+            expected = error
+        else:
+            continue
+        storages = {}
+
+        def aliased(value, storages=storages):
+            """Several of these errors are about tensors that share memory."""
+            copy = to_tpu(value)
+            if isinstance(value, torch.Tensor) and value.numel() and not value.requires_grad:
+                storage = storages.setdefault(value.untyped_storage().data_ptr(), copy.untyped_storage())
+                copy.set_(storage, value.storage_offset(), value.shape, value.stride())
+            return copy
+
+        try:
+            args, kwargs = _arguments(op, sample, aliased)
+            op(*args, **kwargs)
+            torch.tpu.synchronize()
+        except type(expected):
+            continue
+        except Exception as error:
+            raise AssertionError(f"raised {error!r}, expected {expected!r}") from None
+        raise AssertionError(f"raised nothing, expected {expected!r}")
+
+
+CHECKS = {
+    "values": values,
+    "strides": functools.partial(values, strides=True),
+    "forms": forms,
+    "gradients": gradients,
+    "errors": errors,
+}
+
+
+def applies(check, op, dtype):
+    # The jiterator's entries claim the CPU's dtypes, but run only on CUDA.
+    if dtype not in op.supported_dtypes("cpu") or op.name.startswith("jiterator"):
+        return False
+    if check == "gradients":
+        return op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    if check == "forms":
+        return bool(op.inplace_variant or op.supports_out)
+    return check != "errors" or op.error_inputs_func is not None

@@ -1,0 +1,91 @@
+"""Runs checks in forked workers, so that a crash or a hang costs one entry and is reported."""
+
+import multiprocessing
+import multiprocessing.connection
+import signal
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+from chipless import compile_for_v5e, compiled_programs
+from torch.testing._internal.common_methods_invocations import op_db
+
+from sweep.checks import CHECKS, name_of
+from sweep.exceptions import DENIED
+
+ENTRIES = {name_of(op): op for op in op_db}
+_SECONDS_FOR_AN_ENTRY = 300
+
+
+@dataclass(frozen=True)
+class Job:
+    check: str
+    dtype: torch.dtype
+    name: str
+    samples: int
+    seed: int
+    for_tpu: bool = False
+
+
+@dataclass
+class Outcome:
+    job: Job
+    failure: str = ""
+    fallbacks: list[str] = field(default_factory=list)
+
+
+def run(job):
+    if job.name in DENIED:
+        return Outcome(job, f"not run: {DENIED[job.name]}")
+    torch.tpu.reset_stats()
+    try:
+        with warnings.catch_warnings(action="ignore"), compiled_programs() as programs:
+            CHECKS[job.check](ENTRIES[job.name], job.dtype, job.samples, job.seed)
+        for program in programs if job.for_tpu else ():
+            compile_for_v5e(program)
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}"
+    else:
+        failure = ""
+    try:
+        torch.tpu.synchronize()  # A failed entry must not leave its work to the next.
+    except Exception as error:
+        failure = failure or f"{type(error).__name__}: {error}"
+    return Outcome(job, failure, sorted(torch.tpu.stats()["fallbacks"]))
+
+
+def _serve(connection):
+    torch.set_num_threads(1)
+    for job in iter(connection.recv, None):
+        signal.alarm(_SECONDS_FOR_AN_ENTRY)
+        connection.send(run(job))
+        signal.alarm(0)
+
+
+def run_all(jobs, workers):
+    """Yields each job's outcome. This process must not have used the device."""
+    waiting = list(reversed(jobs))
+    busy = {}
+
+    def start_worker():
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=_serve, args=(theirs,), daemon=True).start()
+        theirs.close()
+        return ours
+
+    def assign(connection):
+        if waiting:
+            busy[connection] = waiting.pop()
+        connection.send(busy.get(connection))
+
+    for _ in range(workers):
+        assign(start_worker())
+    while busy:
+        for connection in multiprocessing.connection.wait(list(busy)):
+            job = busy.pop(connection)
+            try:
+                outcome = connection.recv()
+            except EOFError:
+                outcome, connection = Outcome(job, "crashed or hung"), start_worker()
+            assign(connection)
+            yield outcome
