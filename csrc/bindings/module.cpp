@@ -50,7 +50,7 @@ void bind_platform(py::module_& m) {
           device::register_lowerings();
         }));
 
-  m.def("install_line_finder", install_line_finder);
+  m.def("install_interpreter", install_interpreter);
   m.def("in_forked_child", pjrt::in_forked_child);
   m.def("device_count", engine::device_count);
   m.def("current_device", device::current_device);

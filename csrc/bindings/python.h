@@ -8,9 +8,9 @@
 
 namespace torchtpu::bindings {
 
-// Has the core find users' lines. Frames in files under `libraries` count only if no other does, and frames under
+// Lets the core warn, and find users' lines. Frames in files under `libraries` count only if no other does, and frames under
 // `internals` never do.
-void install_line_finder(std::vector<std::string> internals, std::vector<std::string> libraries);
+void install_interpreter(std::vector<std::string> internals, std::vector<std::string> libraries);
 
 // Adds `register_decomposition` and `while_loop` to the module.
 void bind_decompositions(pybind11::module_& module);

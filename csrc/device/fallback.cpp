@@ -40,8 +40,8 @@ void announce(const c10::OperatorHandle& op) {
   ++record().counts[name];
   if (!record().warned.insert(name).second) return;
   lock.unlock();
-  TORCH_WARN(name, " has no kernel for the tpu device and runs on the CPU, which is slow\n  issued at ", *user_line(),
-             "; torch.tpu.stats() counts such calls");
+  interpreter().warn(c10::str(name, " has no kernel for the tpu device and runs on the CPU, which is slow\n  issued at ", *user_line(),
+             "; torch.tpu.stats() counts such calls"));
 }
 
 c10::DeviceIndex device_of(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {

@@ -143,7 +143,7 @@ void Kernel::check_target(const at::Tensor& target, const lower::Geometry& resul
               "(): Expected all tensors to be on the same device, but the output is on ", target.device());
   TORCH_CHECK(resizes_ || target.sizes() == c10::IntArrayRef(result.sizes), name, "(): output with shape ",
               target.sizes(), " doesn't match the broadcast shape ", result.sizes);
-  const bool casts = rule ? rule->casts_to_out : true;
+  const bool casts = rule ? rule->casts_to_out : implementation_.is_pointwise;
   TORCH_CHECK(casts ? c10::canCast(result.dtype, target.scalar_type()) : result.dtype == target.scalar_type(), name,
               "(): result type ", result.dtype, " can't be cast to the desired output type ", target.scalar_type());
   if (rule && rule->allows_overlap) return;

@@ -20,11 +20,6 @@ namespace {
 
 thread_local bool inside_op = false;
 
-std::function<std::string()>& line_finder() {
-  static auto& find = *new std::function<std::string()>;
-  return find;
-}
-
 }  // namespace
 
 void run_as_op(c10::DeviceIndex device, bool tracks_gradient, c10::function_ref<void()> body) {
@@ -52,8 +47,9 @@ void run_with_plain_dispatch(c10::function_ref<void()> body) {
   body();
 }
 
-std::shared_ptr<const std::string> user_line() { return std::make_shared<const std::string>(line_finder()()); }
-
-void set_line_finder(std::function<std::string()> find) { line_finder() = std::move(find); }
+Interpreter& interpreter() {
+  static auto& instance = *new Interpreter;
+  return instance;
+}
 
 }  // namespace torchtpu::device

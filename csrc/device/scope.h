@@ -17,8 +17,13 @@ void run_as_op(c10::DeviceIndex device, bool tracks_gradient, c10::function_ref<
 // Runs `body` with the thread's dispatch state as a new thread has it: no modes, no autocast and no transforms.
 void run_with_plain_dispatch(c10::function_ref<void()> body);
 
-// "train.py:41". Finding it takes the GIL, so it must not be asked for under a lock.
-std::shared_ptr<const std::string> user_line();
-void set_line_finder(std::function<std::string()> find);
+// What the device asks of Python. These take the GIL, so they must not be called under a lock.
+struct Interpreter {
+  std::function<std::string()> find_line;  // "train.py:41"
+  std::function<void(const std::string&)> warn;
+};
+Interpreter& interpreter();
+
+inline std::shared_ptr<const std::string> user_line() { return std::make_shared<const std::string>(interpreter().find_line()); }
 
 }  // namespace torchtpu::device

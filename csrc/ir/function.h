@@ -27,6 +27,7 @@ struct Node {
   std::vector<FunctionPtr> regions{};
   std::vector<Type> types{};  // Of the results. The builder fills them in, except for a custom call.
   Id result = 0;
+  bool is_foldable = false;  // Whether it depends on constants alone.
 };
 
 // A host scalar that a call passes as data, so that a new value needs no new program.

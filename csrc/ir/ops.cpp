@@ -72,7 +72,12 @@ TORCHTPU_BINARY_PRIMITIVES(X)
 #undef X
 
 Value binary(Prim prim, const Term& a, const Term& b) {
-  const Values operands = aligned(typed(a, b));
+  Values operands = typed(a, b);
+  // The CPU plugin's constant folder kills the process on an integer division by zero. Lowerings check the divisor.
+  if ((prim == Prim::Divide || prim == Prim::Remainder) && is_integer(operands[1].dtype())) {
+    operands[1] = select(operands[1] == 0, 1, operands[1]);
+  }
+  operands = aligned(operands);
   if (operands[0].dtype() == DType::Bool) {
     if (prim == Prim::Add || prim == Prim::Maximum) prim = Prim::Or;
     if (prim == Prim::Multiply || prim == Prim::Minimum) prim = Prim::And;

@@ -41,7 +41,7 @@ string number(DType dtype, uint64_t bits) {
   }
   const float single = std::bit_cast<float>(static_cast<uint32_t>(bits));
   if (dtype == DType::Float && std::isfinite(single)) return format("{:.8e}", single);
-  return format("0x{:0{}X}", bits, 2 * item_size(dtype));
+  return format("0x{:X}", bits);
 }
 
 string literal(const Node& node, uint64_t bits) {
@@ -51,6 +51,13 @@ string literal(const Node& node, uint64_t bits) {
 string precision(const Dims& code) {
   constexpr const char* kNames[] = {"DEFAULT", "HIGH", "HIGHEST"};
   return format("precision_config = [#stablehlo<precision {0}>, #stablehlo<precision {0}>]", kNames[code[0]]);
+}
+
+// The type is optional in StableHLO, but without it the plugins' constant folder compares integers as unsigned.
+string comparison(const Dims& direction, DType dtype) {
+  constexpr const char* kDirections[] = {"EQ", "NE", "LT", "LE", "GT", "GE"};
+  const char* type = is_inexact(dtype) ? "FLOAT" : c10::isSignedType(dtype) ? "SIGNED" : "UNSIGNED";
+  return format("comparison_direction = #stablehlo<comparison_direction {}>, compare_type = #stablehlo<comparison_type {}>", kDirections[direction[0]], type);
 }
 
 // A convolution operand's dimensions in StableHLO's notation, such as [b, 0, 1, f].
@@ -93,7 +100,7 @@ string addressing(const Node& node, const Type& operand, const Type& index) {
 }
 
 string attributes(const Function& function, const Node& node) {
-  constexpr const char* kDirections[] = {"EQ", "NE", "LT", "LE", "GT", "GE"};
+  
   constexpr const char* kTransforms[] = {"FFT", "IFFT", "RFFT", "IRFFT"};
   const std::vector<Dims>& attrs = node.attrs;
   const std::vector<Dims>& sizes = node.sizes;
@@ -102,7 +109,7 @@ string attributes(const Function& function, const Node& node) {
     case Prim::Size: return literal(node, encode(sizes[0][0], node.dtype));
     case Prim::Iota: return format("iota_dimension = {} : i64", attrs[0][0]);
     case Prim::Compare:
-      return format("comparison_direction = #stablehlo<comparison_direction {}>", kDirections[attrs[0][0]]);
+      return comparison(attrs[0], function.type(node.operands[0]).dtype);
     case Prim::Broadcast: return "broadcast_dimensions = " + array(attrs[0]);
     case Prim::Transpose: return "permutation = " + array(attrs[0]);
     case Prim::Reverse:

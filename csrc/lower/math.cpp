@@ -60,7 +60,7 @@ const Family kFamily{[] {
 
   pointwise("angle", angle);
   pointwise("_conj_physical", conjugate);
-  pointwise("complex", [](Tensor re, Tensor im) { return complex(re.wide(), im.wide()); });
+  pointwise("complex", [](Tensor re, Tensor im) { return complex(re.wide(), im.wide()); }).casts_to_out = false;
   pointwise("polar", [](Tensor r, Tensor t) { return complex(r.wide() * cos(t.wide()), r.wide() * sin(t.wide())); });
 }};
 

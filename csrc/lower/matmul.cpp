@@ -82,6 +82,10 @@ Value scaled_product(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor 
 const Family kFamily{[] {
   op("mm.default bmm.default", product_of);
   op("addmm.default baddbmm.default", add_product);
+  op("mm.dtype bmm.dtype", [](Tensor a, Tensor b, DType dtype) { return product_of(a, b).to(dtype); });
+  op("addmm.dtype baddbmm.dtype", [](Tensor addend, Tensor a, Tensor b, DType dtype, Tensor beta, Tensor alpha) {
+    return accumulate(addend, product_of(a, b), beta, alpha).to(dtype);
+  });
   op("addmv", add_matrix_vector);
   op("addbmm", add_summed_products);
   op("dot", inner_product<false>);

@@ -95,8 +95,9 @@ Value bernoulli(Tensor x, Tensor probability, Ignored /*generator*/) {
 // Integers from `low` up to and including `last`.
 Value integers(Tensor x, Value low, Value last) {
   const Value choices = bitcast(last - low + 1, DType::UInt64);
-  // XLA gives x for x % 0, which is right for the full range.
-  return (low + bitcast(Random().bits({DType::UInt64, x.shape()}) % choices, DType::Long)).to(x.dtype());
+  const Value bits = Random().bits({DType::UInt64, x.shape()});
+  // The full range has 2^64 choices, which wraps to 0.
+  return (low + bitcast(select(choices == 0, bits, bits % choices), DType::Long)).to(x.dtype());
 }
 
 Value integers_between(Tensor x, Tensor from, Tensor to, Ignored /*generator*/) {

@@ -37,7 +37,7 @@ def start() -> None:
             return
         _C.set_fallback_is_error(_environment.choice("TORCH_TPU_FALLBACK", ("warn", "error"), "warn") == "error")
         _modes.apply_environment()
-        _install_line_finder()
+        _install_interpreter()
         _print_on_the_host()
         _C.register_lowerings()
 
@@ -72,7 +72,7 @@ def _print_on_the_host() -> None:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         return format_values(tensor.cpu() if is_plain and tensor.device.type == "tpu" else tensor, indent)
 
-    torch._tensor_str._tensor_str = format_on_the_host  # type: ignore[assignment]
+    torch._tensor_str._tensor_str = format_on_the_host
 
 
 def _mark_step(ended: bool) -> None:
@@ -80,7 +80,7 @@ def _mark_step(ended: bool) -> None:
         _C.set_step_ended(ended)
 
 
-def _install_line_finder() -> None:
+def _install_interpreter() -> None:
     internals = [os.path.dirname(torch.__file__), os.path.dirname(__file__)]
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    _C.install_line_finder([path + os.sep for path in internals], [path + os.sep for path in libraries] + ["<frozen"])
+    _C.install_interpreter([path + os.sep for path in internals], [path + os.sep for path in libraries] + ["<frozen"])

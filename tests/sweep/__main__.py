@@ -36,10 +36,16 @@ def main():
     ]
     outcomes = []
     for outcome in run_all(jobs, options.workers):
-        outcomes.append(outcome)
+        if outcome.compared:
+            outcomes.append(outcome)
+        else:
+            print("the CPU refused every sample:", outcome.job.check, outcome.job.name, flush=True)
         if outcome.failure:
             job = outcome.job
-            print(f"FAILED {job.check} {report.short(job.dtype)} {job.name}: {' '.join(outcome.failure.split())[:700]}", flush=True)
+            print(
+                f"FAILED {job.check} {report.short(job.dtype)} {job.name}: {' '.join(outcome.failure.split())[:700]}",
+                flush=True,
+            )
     print(report.summary(outcomes), report.fallbacks(outcomes), sep="\n\n")
     if options.page:
         options.page.write_text(report.page(outcomes, options.samples, options.seed))

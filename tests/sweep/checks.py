@@ -1,5 +1,6 @@
 """The checks of one OpInfo entry. Each raises AssertionError, or the device's own exception, if it fails."""
 
+import contextlib
 import functools
 import random
 
@@ -8,6 +9,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweep.comparison import assert_same_metadata, assert_same_values, moved, to_double, to_tpu
 from sweep.exceptions import CANONICAL, is_predictable
+
+
+class Inapplicable(Exception):
+    """The CPU refused every sample that was drawn."""
 
 
 def name_of(op):
@@ -39,14 +44,17 @@ def _copy(value):
 
 
 def _compare(op, chosen, call, strides=False, canonical=True):
-    """Runs `call(args, kwargs)` on both devices. All of the device's calls come first, to make one program of them."""
+    """Runs `call(sample, args, kwargs)` on both devices. No result is read until the end, to make one program."""
     pairs = []
     for sample in chosen:
         try:
-            expected = call(*_arguments(op, sample, _copy))
+            expected = call(sample, *_arguments(op, sample, _copy))
         except (RuntimeError, TypeError, ValueError, IndexError):
             continue  # The CPU has no answer to compare with.
-        pairs.append((sample, call(*_arguments(op, sample, to_tpu)), expected))
+        pairs.append((sample, call(sample, *_arguments(op, sample, to_tpu)), expected))
+
+    if chosen and not pairs:
+        raise Inapplicable
 
     canonicalize = CANONICAL.get(name_of(op)) if canonical else None
     for sample, actual, expected in pairs:
@@ -57,32 +65,35 @@ def _compare(op, chosen, call, strides=False, canonical=True):
         try:
             assert_same_metadata(actual, expected, strides)
             if is_predictable(name_of(op), sample):
-                assert_same_values(settled(actual), settled(expected), lambda s=sample: settled(call(*_arguments(op, s, to_double))))
+                assert_same_values(
+                    settled(actual), settled(expected), lambda s=sample: settled(call(s, *_arguments(op, s, to_double)))
+                )
         except AssertionError as error:
             raise AssertionError(f"{error}\non {sample.summary()}") from None
     torch.tpu.synchronize()
 
 
 def values(op, dtype, count, seed, strides=False):
-    _compare(op, samples(op, dtype, count, seed), lambda args, kwargs: op(*args, **kwargs), strides)
+    _compare(op, samples(op, dtype, count, seed), lambda _, args, kwargs: op(*args, **kwargs), strides)
 
 
 def forms(op, dtype, count, seed):
     """The in-place and out= forms."""
 
-    def in_place(args, kwargs):
+    def in_place(_sample, args, kwargs):
         result = op.inplace_variant(*args, **kwargs)
         assert result is args[0], "the in-place form must return its input"
         return result
 
-    def into_out(args, kwargs):
+    def into_out(_sample, args, kwargs):
         out = tree_map_only(torch.Tensor, lambda t: t.new_empty(0), op(*args, **kwargs))
         op(*args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))
         return out
 
     chosen = samples(op, dtype, count, seed)
     if op.inplace_variant:
-        _compare(op, [s for s in chosen if not s.broadcasts_input], in_place)
+        with contextlib.suppress(Inapplicable):
+            _compare(op, [s for s in chosen if not s.broadcasts_input], in_place)
     if op.supports_out:
         _compare(op, chosen, into_out)
 
@@ -97,8 +108,7 @@ def gradients(op, dtype, count, seed):
         weights = [(torch.randint(1, 9, x.shape, generator=generator) / 8).to(x) for x in results]
         return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
 
-    for sample in samples(op, dtype, count, seed, requires_grad=True):
-        _compare(op, [sample], functools.partial(differentiate, sample), canonical=False)
+    _compare(op, samples(op, dtype, count, seed, requires_grad=True), differentiate, canonical=False)
 
 
 def errors(op, _dtype, _count, _seed):

@@ -9,7 +9,9 @@ def to_tpu(value):
     """A copy with the same strides, offset and storage around it."""
     if isinstance(value, torch.Tensor):
         storage = value.untyped_storage().to(device="tpu")
-        copy = torch.empty(0, dtype=value.dtype, device="tpu").set_(storage, value.storage_offset(), value.shape, value.stride())
+        copy = torch.empty(0, dtype=value.dtype, device="tpu").set_(
+            storage, value.storage_offset(), value.shape, value.stride()
+        )
         return (copy.conj() if value.is_conj() else copy).requires_grad_(value.requires_grad)
     return "tpu" if isinstance(value, str | torch.device) and str(value) == "cpu" else value
 
@@ -36,7 +38,9 @@ def assert_same_metadata(actual, expected, strides):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), (
                 f"got {ours.dtype}{list(ours.shape)}, expected {theirs.dtype}{list(theirs.shape)}"
             )
-            assert not strides or _layout(ours) == _layout(theirs), f"strides {ours.stride()}, expected {theirs.stride()}"
+            assert not strides or _layout(ours) == _layout(theirs), (
+                f"strides {ours.stride()}, expected {theirs.stride()}"
+            )
 
 
 def assert_same_values(actual, expected, compute_exact):

@@ -10,7 +10,7 @@ import torch
 from chipless import compile_for_v5e, compiled_programs
 from torch.testing._internal.common_methods_invocations import op_db
 
-from sweep.checks import CHECKS, name_of
+from sweep.checks import CHECKS, Inapplicable, name_of
 from sweep.exceptions import DENIED
 
 ENTRIES = {name_of(op): op for op in op_db}
@@ -32,6 +32,7 @@ class Outcome:
     job: Job
     failure: str = ""
     fallbacks: list[str] = field(default_factory=list)
+    compared: bool = True  # False if the CPU refused the samples, and then the entry does not count.
 
 
 def run(job):
@@ -43,6 +44,8 @@ def run(job):
             CHECKS[job.check](ENTRIES[job.name], job.dtype, job.samples, job.seed)
         for program in programs if job.for_tpu else ():
             compile_for_v5e(program)
+    except Inapplicable:
+        return Outcome(job, compared=False)
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
     else:

@@ -128,9 +128,11 @@ def bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
 
 @decomposes(aten.histc.default)
 def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
-    expect(x.is_floating_point(), f"histc(): expected a floating-point tensor, got {x.dtype}", NotImplementedError)
+    # CUDA takes integers too, and libraries pass them to every device but the CPU.
+    is_real = not x.is_complex() and x.dtype != torch.bool
+    expect(is_real, f"histc(): expected real numbers, got {x.dtype}", NotImplementedError)
     expect(bins > 0 and low <= high, f"histc(): expected bins > 0 and min <= max, got {bins}, {low} and {high}")
-    values = wide(x).flatten()
+    values = (wide(x) if x.is_floating_point() else x.float()).flatten()
     first, last = values.aminmax() if low == high and x.numel() else (values.new_full((), v) for v in (low, high))
     torch._assert_async(first.isfinite() & last.isfinite(), "expected a finite range")
     margin = (first == last).to(values.dtype)

@@ -53,7 +53,9 @@ def embedding_bag(
 def renorm(table: Tensor, ids: Tensor, most: float, p: float) -> Tensor:
     rows = table[ids.flatten()]
     norms = torch.linalg.vector_norm(wide(rows), p, dim=1, keepdim=True)
-    return table.index_put((ids.flatten(),), torch.where(norms > most, rows * (most / (norms + 1e-7)), rows).to(table.dtype))
+    return table.index_put(
+        (ids.flatten(),), torch.where(norms > most, rows * (most / (norms + 1e-7)), rows).to(table.dtype)
+    )
 
 
 def _for_each_index(grad: Tensor, bag: Tensor) -> Tensor:

@@ -16,7 +16,9 @@ def fractional_max_pool(x: Tensor, kernel: list[int], sizes: list[int], samples:
     for dim, (length, window, size) in enumerate(zip(x.shape[-count:], kernel, sizes, strict=True)):
         place, offset = positions(size, x), offsets[:, dim, None]
         stride = x.new_full((), (length - window) / max(size - 1, 1))
-        starts = torch.where(place < size - 1, ((place + offset) * stride).long() - (offset * stride).long(), length - window)
+        starts = torch.where(
+            place < size - 1, ((place + offset) * stride).long() - (offset * stride).long(), length - window
+        )
         taps = starts[:, None, :, None, None] + positions(window, x)
         index = (index[:, :, None, :, None] * length + taps).flatten(3).flatten(1, 2)
     values, best = planes.gather(1, index.flatten(1)).view_as(index).max(2, keepdim=True)
@@ -27,4 +29,6 @@ def fractional_max_pool(x: Tensor, kernel: list[int], sizes: list[int], samples:
 @decomposes(aten.fractional_max_pool2d_backward.default, aten.fractional_max_pool3d_backward.default)
 def backward(grad: Tensor, x: Tensor, kernel: list[int], _sizes: list[int], indices: Tensor) -> Tensor:
     first = -len(kernel)
-    return x.new_zeros(x.shape).flatten(first).scatter_add(-1, indices.flatten(first), grad.flatten(first)).view(x.shape)
+    return (
+        x.new_zeros(x.shape).flatten(first).scatter_add(-1, indices.flatten(first), grad.flatten(first)).view(x.shape)
+    )

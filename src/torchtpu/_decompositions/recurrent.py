@@ -16,7 +16,8 @@ _ops = torch.library.Library("torchtpu", "FRAGMENT")
 # `state` is [h] or [h, c]. `weights` is [w_hh, b_hh], then w_hr if the LSTM projects. It gives each state at each time.
 _ops.define("recurrence(str kind, Tensor inputs, Tensor[] state, Tensor[] weights) -> Tensor[]")
 _ops.define(
-    "recurrence_backward(str kind, Tensor inputs, Tensor[] state, Tensor[] weights, Tensor[] history, Tensor[] grads) -> Tensor[]"
+    "recurrence_backward(str kind, Tensor inputs, Tensor[] state, Tensor[] weights, Tensor[] history, "
+    "Tensor[] grads) -> Tensor[]"
 )
 
 

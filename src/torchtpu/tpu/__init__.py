@@ -131,6 +131,11 @@ class _Module(types.ModuleType):
         _modes.assign(mode)
 
     @property
+    def _initialized(self) -> bool:
+        """Activation checkpointing replays the device's random numbers only if this is true."""
+        return is_initialized()
+
+    @property
     def default_generators(self) -> tuple[torch.Generator, ...]:
         return tuple(_C.default_generator(index) for index in range(device_count()))
 

@@ -7,8 +7,13 @@ namespace py = pybind11;
 
 namespace torchtpu::bindings {
 
-void install_line_finder(std::vector<std::string> internals, std::vector<std::string> libraries) {
-  device::set_line_finder([internals = std::move(internals), libraries = std::move(libraries)] {
+void install_interpreter(std::vector<std::string> internals, std::vector<std::string> libraries) {
+  // TORCH_WARN reaches Python's warning filters from only some of the ways in which an op can be called.
+  device::interpreter().warn = [](const std::string& message) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) != 0) throw py::error_already_set();
+  };
+  device::interpreter().find_line = [internals = std::move(internals), libraries = std::move(libraries)] {
     const py::gil_scoped_acquire gil;
     std::string best;
     auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
@@ -26,8 +31,7 @@ void install_line_finder(std::vector<std::string> internals, std::vector<std::st
       }
       frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
     }
-    return best.empty() ? "a line of the backward pass" : best;
-  });
+    return best.empty() ? "a line of the backward pass" : best; };
 }
 
 }  // namespace torchtpu::bindings

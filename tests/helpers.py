@@ -1,0 +1,42 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def on(device, tree):
+    return tree_map_only(torch.Tensor, lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad), tree)
+
+
+def assert_close(actual, expected, **tolerances):
+    torch.testing.assert_close(actual, expected, check_device=False, equal_nan=True, **tolerances)
+
+
+def assert_matches_cpu(function, *inputs, **tolerances):
+    """`function` gives the same values, dtypes and strides on both devices."""
+    actual, expected = function(*on("tpu", inputs)), function(*on("cpu", inputs))
+    assert all(x.device.type == "tpu" for x in tree_leaves(actual) if isinstance(x, torch.Tensor))
+    assert_close(actual, expected, check_stride=True, **tolerances)
+
+
+@contextlib.contextmanager
+def counting():
+    """Gives a dict that, after the block, holds what the block added to each of the device's counts."""
+    added = {}
+    torch.tpu.synchronize()
+    before = torch.tpu.stats()
+    yield added
+    added.update({name: count - before[name] for name, count in torch.tpu.stats().items() if name != "fallbacks"})
+
+
+def run_python(script, check=True, **variables):
+    """Runs a script in a fresh process. A variable given as None is unset."""
+    environment = {name: value for name, value in (os.environ | variables).items() if value is not None}
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    assert not check or done.returncode == 0, done.stderr
+    return done

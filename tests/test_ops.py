@@ -1,0 +1,32 @@
+"""A seeded sample of the OpInfo sweep. `make sweep` runs all of it."""
+
+import random
+
+import pytest
+import torch
+from sweep.checks import applies
+from sweep.exceptions import DENIED
+from sweep.runner import ENTRIES, Job, run
+
+SAMPLE = {
+    ("strides", torch.float32): 90,
+    ("gradients", torch.float32): 50,
+    ("forms", torch.float32): 25,
+    ("errors", torch.float32): 40,
+    **{("values", dtype): 15 for dtype in (torch.bfloat16, torch.float16, torch.float64, torch.complex64)},
+    **{("values", dtype): 15 for dtype in (torch.int64, torch.int32, torch.uint8, torch.bool)},
+}
+
+
+def jobs():
+    for (check, dtype), count in SAMPLE.items():
+        names = [name for name, op in ENTRIES.items() if applies(check, op, dtype) and name not in DENIED]
+        for name in random.Random(f"{check}{dtype}").sample(names, count):
+            yield Job(check, dtype, name, samples=2, seed=0, for_tpu=check == "strides")
+
+
+@pytest.mark.parametrize("job", list(jobs()), ids=lambda job: f"{job.check}-{job.dtype}-{job.name}")
+def test_an_entry_matches_the_cpu(job):
+    outcome = run(job)
+    torch.tpu.reset_stats()
+    assert outcome.failure == ""

@@ -1,0 +1,95 @@
+"""Random programs of views, writes, dropped references, reads and mode switches give the CPU's results.
+
+Donation, aliasing and cuts are where a lazy backend goes silently wrong. Values are small integers held as floats, so
+results must be equal. For a longer run: `python test_programs.py COUNT`.
+"""
+
+import random
+import sys
+
+import environment  # noqa: F401
+import pytest
+import torch
+
+# The larger is big enough for its dead buffers to be reused by unrelated results.
+SHAPES = [(4, 4), (128, 128)]
+
+
+def view_of(x, choose):
+    dim = choose.randrange(x.dim()) if x.dim() else None
+    if dim is None or x.size(dim) < 2:
+        return x[None]
+    half = x.size(dim) // 2
+    return choose.choice(
+        [
+            lambda: x.transpose(0, -1),
+            lambda: x.select(dim, choose.randrange(x.size(dim))),
+            lambda: x.narrow(dim, choose.randrange(half + 1), half),
+            lambda: x[choose.randrange(2) :: 2],
+            lambda: x.diagonal() if x.dim() > 1 else x.detach(),
+            lambda: x.view(-1) if x.is_contiguous() else x.data,
+        ]
+    )()
+
+
+def gradient(x, y):
+    leaf = x.detach().requires_grad_()
+    (leaf * leaf + leaf * y).sum().backward()
+    return leaf.grad.clamp(-9, 9).contiguous()
+
+
+def noise(x):
+    """Zeros, by way of a random draw."""
+    return torch.rand_like(x).floor()
+
+
+def run(seed, device):
+    choose = random.Random(seed)
+    shape = choose.choice(SHAPES)
+    held = [
+        torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed + i)).float().to(device)
+        for i in range(2)
+    ]
+    reads = []
+    for _ in range(choose.randrange(5, 25)):
+        x = choose.choice(held)
+        y = choose.choice([t for t in held if t.shape == x.shape]).clone()
+        number = choose.randrange(-2, 3)
+        match choose.randrange(14):
+            case 0 | 1 | 2:
+                held.append(view_of(x, choose))
+            case 3:
+                held.append(x.clone())
+            case 4:
+                held.append((x * number + y).clamp(-9, 9))
+            case 5:
+                x.add_(y, alpha=number).clamp_(-9, 9)
+            case 6:
+                x.copy_(y)
+            case 7:
+                x.fill_(number) if number else x.masked_fill_(y > 0, 5)
+            case 8:
+                torch.maximum(y, noise(y), out=x)
+            case 9:
+                held.append(gradient(x, y))
+            case 10:
+                reads.append(x.cpu().clone())
+            case 11:
+                torch.tpu.eager_mode = choose.choice(list(torch.tpu.EagerMode))
+            case _ if len(held) > 1:
+                held.pop(choose.randrange(len(held)))
+        del x, y
+    return reads + [t.cpu() for t in held]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_program_matches_the_cpu(seed):
+    expected = run(seed, "cpu")
+    torch.tpu.eager_mode = torch.tpu.EagerMode.FUSED
+    with torch.tpu.set_eager_mode(list(torch.tpu.EagerMode)[seed % 3]):
+        torch.testing.assert_close(run(seed, "tpu"), expected, rtol=0, atol=0)
+
+
+if __name__ == "__main__":
+    for seed in range(int(sys.argv[1])):
+        test_a_random_program_matches_the_cpu(seed)

@@ -1,0 +1,37 @@
+"""The benchmark's four models train as on the CPU, and the TPU compiler takes their programs."""
+
+import pytest
+import torch
+import workloads
+from chipless import compile_for_v5e, compiled_programs
+from helpers import assert_close, counting, on
+
+
+def make_step(name, device, mixed=False):
+    model, batch = workloads.build(name, "small")
+    return workloads.trainer(name, model.to(device), on(device, batch), mixed)
+
+
+@pytest.mark.parametrize("name", workloads.MODELS)
+def test_a_fused_step_is_one_launch_with_the_cpus_loss_and_compiles_for_a_v5e(name):
+    step, reference = make_step(name, "tpu"), make_step(name, "cpu")
+    with compiled_programs() as programs:
+        losses = [step().item() for _ in range(2)]
+    with counting() as counts:
+        losses.append(step().item())
+    assert (counts["launches"], counts["compiles"]) == (1, 0)
+    assert_close(losses, [reference().item() for _ in range(3)], rtol=1e-3, atol=0)
+    assert programs
+    assert all(compile_for_v5e(program) > 0 for program in programs)
+
+
+@pytest.mark.parametrize("eager_mode", ["STRICT", "DEBUG"])
+def test_the_other_modes_give_the_cpus_loss(eager_mode):
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode[eager_mode]):
+        step, reference = make_step("mlp", "tpu"), make_step("mlp", "cpu")
+        assert_close([step() for _ in range(3)], [reference() for _ in range(3)], rtol=1e-4, atol=0)
+
+
+def test_the_tpu_compiler_refuses_a_malformed_program():
+    with pytest.raises(RuntimeError):
+        compile_for_v5e("module { func.func @main() -> tensor<f32> { return } }")
