@@ -38,7 +38,7 @@ test-install:
 	PYTHON=$(PYTHON) tests/install.sh
 
 sweep: build
-	cd tests && $(BIN)/python -m sweep --tpu --page ../docs/ops.md
+	cd tests && $(BIN)/python -m sweep --page ../docs/ops.md
 
 benchmark: build .venv/lint.installed
 	$(BIN)/python benchmarks/timing.py mlp,llama,bert,resnet jax cpu tpu-debug tpu-strict tpu-fused

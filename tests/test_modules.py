@@ -43,13 +43,10 @@ def test_a_module_matches_the_cpu(info, training):
     samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=training)
     samples = [s for s in samples if s.forward_input is not None]
     for sample in random.Random(training).sample(samples, min(2, len(samples))):
-        module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).train(training)
+        module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).float().train(training)
         if info.is_lazy:
             module(*sample.forward_input.args, **sample.forward_input.kwargs)
         on_device, exact = copy.deepcopy(module).to("tpu"), copy.deepcopy(module).double()
-        for twin, move in ((on_device, to_tpu), (exact, to_double)):
-            if getattr(module, "_random_samples", None) is not None:
-                twin._random_samples = move(module._random_samples)
         actual, expected = run_module(on_device, sample, to_tpu), run_module(module, sample, lambda x: x)
         assert_same_metadata(actual, expected, strides=False)
         if not is_random(module):

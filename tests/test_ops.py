@@ -11,6 +11,7 @@ from sweep.runner import ENTRIES, Job, run
 SAMPLE = {
     ("strides", torch.float32): 90,
     ("gradients", torch.float32): 50,
+    ("v5e", torch.float32): 20,
     ("forms", torch.float32): 25,
     ("errors", torch.float32): 40,
     **{("values", dtype): 15 for dtype in (torch.bfloat16, torch.float16, torch.float64, torch.complex64)},
@@ -22,7 +23,7 @@ def jobs():
     for (check, dtype), count in SAMPLE.items():
         names = [name for name, op in ENTRIES.items() if applies(check, op, dtype) and name not in DENIED]
         for name in random.Random(f"{check}{dtype}").sample(names, count):
-            yield Job(check, dtype, name, samples=2, seed=0, for_tpu=check == "strides")
+            yield Job(check, dtype, name, samples=2, seed=0)
 
 
 @pytest.mark.parametrize("job", list(jobs()), ids=lambda job: f"{job.check}-{job.dtype}-{job.name}")

@@ -28,9 +28,14 @@ Value divisor(Value b) {
 // Whether C's remainder `rest` differs from Python's, which takes the divisor's sign.
 Value has_wrong_sign(Value rest, Value b) { return (rest != 0) & ((rest < 0) != (b < 0)); }
 
+// Here, unlike in a sum or a product, the CPU rounds a scalar to the tensor's type first.
+Value narrowed(Value x) { return x.to(expected().dtype).to(x.dtype()); }
+
+Value fmod(Value a, Value b) { return narrowed(a) % divisor(narrowed(b)); }
+
 Value remainder(Value a, Value b) {
-  const Value rest = a % divisor(b);
-  return select(has_wrong_sign(rest, b), rest + b, rest);
+  const Value rest = fmod(a, b);
+  return select(has_wrong_sign(rest, b), rest + narrowed(b), rest);
 }
 
 Value floor_divide(Value a, Value b) {
@@ -141,7 +146,7 @@ const Family kFamily{[] {
   pointwise("div", divide);
   pointwise("floor_divide", floor_divide);
   pointwise("remainder", remainder);
-  pointwise("fmod", [](Value a, Value b) { return a % divisor(b); });
+  pointwise("fmod", fmod);
   pointwise("pow.Tensor_Tensor pow.Scalar", power);
   pointwise("pow.Tensor_Scalar", power_by_constant);
   pointwise("addcmul", [](Value x, Value a, Value b, Tensor value) { return x + scaled(a, value) * b; });

@@ -9,7 +9,7 @@ namespace {
 struct Attention {
   Attention(Tensor query, Tensor key, Tensor value, Tensor bias, bool causal, std::optional<double> given_scale)
       : dtype(query.dtype()),
-        scale(given_scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))))),
+        scale(given_scale ? constant(wide_type(dtype), *given_scale) : 1 / sqrt(size(query.size(3), wide_type(dtype)))),
         q(query.value()),
         k(for_each_head(key, query.size(1))),
         v(for_each_head(value, query.size(1))) {
@@ -39,8 +39,7 @@ struct Attention {
   }
 
   DType dtype;
-  double scale;
-  Value q, k, v, weights, log_total;
+  Value scale, q, k, v, weights, log_total;
 };
 
 Value dropped(Value x, Random random, double probability) {

@@ -201,6 +201,10 @@ Value sign_bit(Value x) {
 Value copy_sign(Value x, Value sign) { return select(sign_bit(sign), -abs(x), abs(x)); }
 
 Value log_add_exp(Value a, Value b) {
+  if (is_complex(a.dtype())) {
+    const Value high = select(real(a) > real(b), a, b), low = select(real(a) > real(b), b, a);
+    return select(real(low) == -kInfinity, high, high + log1p(exp(low - high)));
+  }
   return select((a == b) & ~is_finite(a), a, maximum(a, b) + log1p(exp(-abs(a - b))));
 }
 

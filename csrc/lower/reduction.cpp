@@ -143,8 +143,8 @@ const Family kFamily{[] {
   op("cumprod",
      [](Tensor x, int64_t dim, OptionalDType) { return running(accumulable(x, expected().dtype), dim, 1, times); });
   op("_logcumsumexp", [](Tensor x, int64_t dim) {
-    expect_float(x);
-    return running(x.wide(), dim, -kInfinity, log_add_exp).to(x.dtype());
+    if (!is_complex(x.dtype())) expect_float(x);
+return running(x.wide(), dim, -kInfinity, log_add_exp).to(x.dtype());
   });
   op("_cummax_helper", running_extreme<true>);
   op("_cummin_helper", running_extreme<false>);

@@ -22,13 +22,14 @@ Value weighted(Value x, const Taps& taps, int64_t dim) {
 
 DType weight_type(DType dtype) { return c10::toRealValueType(dtype) == DType::Double ? DType::Double : DType::Float; }
 
-Value resample(Value x, const Dims& shape, int64_t count, const Filter& filter) {
+Value resample(Value x, const Dims& shape, int64_t count, const Filter& filter, bool as_bytes = false) {
   for (int64_t axis = count - 1; axis >= 0; --axis) {
     const int64_t dim = x.rank() - count + axis;
     const Taps taps = filter(axis, x.size(dim), shape[dim], weight_type(x.dtype()));
     x = weighted(take_rows(x, dim, taps.index), taps, dim);
     x = x.size(dim + 1) == 1 ? pick(x, dim + 1, 0) : sum(x, {dim + 1});
-  }
+ if (as_bytes) x = clamp(floor(x + 0.5), 0, 255);  // The CPU rounds an image after each pass.
+}
   return x;
 }
 
@@ -104,8 +105,7 @@ Value interpolate(Tensor x, Ignored /*output_size*/, bool align_corners, Scales.
   const Filter filter = interpolation(M, align_corners, {scales...});
   if (x.dtype() != DType::Byte) expect_float(x);
   if (M <= Mode::NearestExact) return resample(x.value(), expected().sizes, sizeof...(scales), filter);
-  const Value result = resample(x.as(weight_type(x.dtype())), expected().sizes, sizeof...(scales), filter);
-  return x.dtype() == DType::Byte ? clamp(floor(result + 0.5), 0, 255) : result;
+  return resample(x.as(weight_type(x.dtype())), expected().sizes, sizeof...(scales), filter, x.dtype() == DType::Byte);
 }
 
 template <Mode M, class... Scales>

@@ -22,13 +22,12 @@ def main():
     parser.add_argument("--ops", default="", help="a regular expression for the entries' names")
     parser.add_argument("--samples", type=int, default=4, help="the most samples of an entry")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tpu", action="store_true", help="also compile each program for a v5e with libtpu")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--page", type=Path, help="write the results to this Markdown file")
     options = parser.parse_args()
 
     jobs = [
-        Job(check, getattr(torch, dtype), name, options.samples, options.seed, options.tpu)
+        Job(check, getattr(torch, dtype), name, options.samples, options.seed)
         for check, _, dtypes in (part.partition(":") for part in options.parts)
         for dtype in dtypes.split(",")
         for name, op in ENTRIES.items()

@@ -5,6 +5,7 @@ import functools
 import random
 
 import torch
+from chipless import compile_for_v5e, compiled_programs
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweep.comparison import assert_same_metadata, assert_same_values, moved, to_double, to_tpu
@@ -142,7 +143,16 @@ def errors(op, _dtype, _count, _seed):
         raise AssertionError(f"raised nothing, expected {expected!r}")
 
 
+def v5e(op, dtype, count, seed):
+    """The TPU compiler takes each program that the entry compiles."""
+    with compiled_programs() as programs:
+        values(op, dtype, count, seed, strides=False)
+    for program in programs:
+        compile_for_v5e(program)
+
+
 CHECKS = {
+    "v5e": v5e,
     "values": values,
     "strides": functools.partial(values, strides=True),
     "forms": forms,

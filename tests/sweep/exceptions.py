@@ -1,5 +1,7 @@
 """The OpInfo entries that are not compared value for value, each with its reason."""
 
+import functools
+
 # Not run, and counted as failures.
 DENIED = {
     "sparse.sampled_addmm": "sparse layout",
@@ -26,20 +28,20 @@ def is_predictable(name, sample):
     return name not in UNPREDICTABLE and not sample.kwargs.get("dropout_p")
 
 
-def _values_at(result, sample):
+def _values_at(dim_position, result, sample):
     """Among equal values the CPU's choice of index is arbitrary, so compare what the indices point to."""
-    values, indices = result
-    dim = sample.kwargs.get("dim", sample.args[1] if len(sample.args) > 1 else -1)
-    source = sample.input.detach().cpu()
-    picked = indices.cpu() if indices.dim() == source.dim() else indices.cpu().unsqueeze(dim)
-    return values, source.gather(dim, picked).reshape(indices.shape)
+    if sample.kwargs.get("stable"):
+        return result
+    values, indices = (x.cpu() for x in result)
+    dim = sample.kwargs.get("dim", sample.args[dim_position] if len(sample.args) > dim_position else -1)
+    source = sample.input.detach()
+    picked = source.gather(dim, indices if indices.dim() == source.dim() else indices.unsqueeze(dim))
+    return values, picked.reshape(indices.shape)
 
 
 def _sorted_values_at(result, sample):
-    values, picked = _values_at(result, sample)
-    dim = sample.args[1] if len(sample.args) > 1 else -1
     is_sorted = len(sample.args) < 4 or sample.args[3]
-    return (values, picked) if is_sorted else (values.cpu().sort(dim).values, picked.sort(dim).values)
+    return [x if is_sorted else x.sort(sample.args[1]).values for x in _values_at(1, result, sample)]
 
 
 def _recomposed(result, _sample):
@@ -49,4 +51,10 @@ def _recomposed(result, _sample):
 
 
 # Results that have more than one right form, and how to bring them to one.
-CANONICAL = {"topk": _sorted_values_at, "kthvalue": _values_at, "linalg.eigh": _recomposed}
+CANONICAL = {
+    "topk": _sorted_values_at,
+    "kthvalue": functools.partial(_values_at, 1),
+    "mode": functools.partial(_values_at, 0),
+    "sort": functools.partial(_values_at, 0),
+    "linalg.eigh": _recomposed,
+}

@@ -7,7 +7,6 @@ import warnings
 from dataclasses import dataclass, field
 
 import torch
-from chipless import compile_for_v5e, compiled_programs
 from torch.testing._internal.common_methods_invocations import op_db
 
 from sweep.checks import CHECKS, Inapplicable, name_of
@@ -24,7 +23,6 @@ class Job:
     name: str
     samples: int
     seed: int
-    for_tpu: bool = False
 
 
 @dataclass
@@ -40,10 +38,8 @@ def run(job):
         return Outcome(job, f"not run: {DENIED[job.name]}")
     torch.tpu.reset_stats()
     try:
-        with warnings.catch_warnings(action="ignore"), compiled_programs() as programs:
+        with warnings.catch_warnings(action="ignore"):
             CHECKS[job.check](ENTRIES[job.name], job.dtype, job.samples, job.seed)
-        for program in programs if job.for_tpu else ():
-            compile_for_v5e(program)
     except Inapplicable:
         return Outcome(job, compared=False)
     except Exception as error:

@@ -122,7 +122,15 @@ def multi_margin_backward(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
     return pull_back(lambda scores: forward(scores, *settings), [x], grad)[0]
 
 
+@decomposes(aten.multilabel_margin_loss_forward.default)
+def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """PyTorch's decomposition checks no target, and gives an unbatched loss a dimension."""
+    loss, is_target = decomposition_table[aten.multilabel_margin_loss_forward.default](x, target, reduction)
+    classes = x.size(-1) if x.dim() else 1
+    torch._assert_async(((target >= -1) & (target < classes)).all(), f"expected targets in [-1, {classes})")
+    return loss if x.dim() > 1 else loss.reshape(()), is_target
+
+
 @decomposes(aten.multilabel_margin_loss_backward.default)
 def multilabel_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, _is_target: Tensor) -> Tensor:
-    forward = decomposition_table[aten.multilabel_margin_loss_forward.default]
-    return pull_back(lambda scores: forward(scores, target, reduction)[0], [x], grad)[0]
+    return pull_back(lambda scores: multilabel_margin(scores, target, reduction)[0], [x], grad)[0]
