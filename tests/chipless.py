@@ -20,6 +20,16 @@ def compiled_programs():
         programs.extend(path.read_text() for path in sorted(Path(folder).iterdir()))
 
 
+@contextlib.contextmanager
+def as_on_a_tpu():
+    """Within the block, what the TPU compiler would refuse goes to the CPU fallback, as it does on a chip."""
+    previous = _C.exchange_targets_tpu(True)
+    try:
+        yield
+    finally:
+        _C.exchange_targets_tpu(previous)
+
+
 def compile_for_v5e(program):
     """Gives the bytes of HBM that the program needs."""
     return _C.compile_for_topology(_platform.libtpu(), "v5e:2x2", program)

@@ -97,6 +97,12 @@ def test_an_index_out_of_range_raises_by_the_next_read(name, bad, mode):
     assert_close((x, independent), (arguments[0], arguments[0] * 2))
 
 
+def test_an_invalid_tensor_does_not_slip_to_another_device():
+    x = torch.zeros(3, device="tpu:0")
+    with pytest.raises(IndexError, match="got 3"):
+        x[torch.tensor([3])].to("tpu:1").cpu()
+
+
 def test_in_debug_mode_a_failed_write_changes_nothing():
     x = torch.zeros(3, device="tpu")
     with torch.tpu.set_eager_mode(EagerMode.DEBUG), pytest.raises(IndexError):

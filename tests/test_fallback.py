@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from chipless import as_on_a_tpu, compile_for_v5e, compiled_programs
 from helpers import assert_close, assert_matches_cpu, run_python
 
 
@@ -50,6 +51,27 @@ def test_gradients_and_out_arguments_work_through_it(mode):
 
     assert_matches_cpu(program, torch.randn(3, 3, requires_grad=True))
     assert set(torch.tpu.stats()["fallbacks"]) == {"aten::igamma", "aten::_linalg_svd"}
+    torch.tpu.reset_stats()
+
+
+@pytest.mark.filterwarnings("ignore:aten::")
+@pytest.mark.parametrize(
+    ("name", "call", "x"),
+    [
+        ("aten::mm", lambda x: x @ x.t(), torch.arange(21).reshape(3, 7) << 25),
+        ("aten::convolution", lambda x: torch.conv1d(x, x[..., :2]), torch.arange(7).reshape(1, 1, 7)),
+        ("aten::_fft_r2c", torch.fft.rfft, torch.arange(7.0).double()),
+    ],
+)
+def test_what_the_tpu_compiler_refuses_falls_back_on_a_tpu_only(name, call, x):
+    with compiled_programs() as programs:
+        assert_matches_cpu(call, x)
+    assert torch.tpu.stats()["fallbacks"] == {}
+    with pytest.raises(RuntimeError):
+        compile_for_v5e(programs[0])
+    with as_on_a_tpu():
+        assert_matches_cpu(call, x)
+    assert torch.tpu.stats()["fallbacks"] == {name: 1}
     torch.tpu.reset_stats()
 
 

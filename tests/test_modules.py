@@ -43,7 +43,9 @@ def test_a_module_matches_the_cpu(info, training):
     samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=training)
     samples = [s for s in samples if s.forward_input is not None]
     for sample in random.Random(training).sample(samples, min(2, len(samples))):
-        module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).float().train(training)
+        module = (
+            info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).float().train(training)
+        )
         if info.is_lazy:
             module(*sample.forward_input.args, **sample.forward_input.kwargs)
         on_device, exact = copy.deepcopy(module).to("tpu"), copy.deepcopy(module).double()

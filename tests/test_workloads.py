@@ -15,14 +15,26 @@ def make_step(name, device, mixed=False):
 @pytest.mark.parametrize("name", workloads.MODELS)
 def test_a_fused_step_is_one_launch_with_the_cpus_loss_and_compiles_for_a_v5e(name):
     step, reference = make_step(name, "tpu"), make_step(name, "cpu")
-    with compiled_programs() as programs:
-        losses = [step().item() for _ in range(2)]
-    with counting() as counts:
-        losses.append(step().item())
+    # The CPU plugin computes the same at every precision, and the TPU compiler is several times quicker at this one.
+    with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+        with compiled_programs() as programs:
+            losses = [step().item() for _ in range(2)]
+        with counting() as counts:
+            losses.append(step().item())
     assert (counts["launches"], counts["compiles"]) == (1, 0)
     assert_close(losses, [reference().item() for _ in range(3)], rtol=1e-3, atol=0)
-    assert programs
-    assert all(compile_for_v5e(program) > 0 for program in programs)
+    _first_step, steady_step = programs
+    assert compile_for_v5e(steady_step) > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mixed", [False, True], ids=["highest precision", "bfloat16"])
+@pytest.mark.parametrize("name", workloads.MODELS)
+def test_the_first_step_compiles_for_a_v5e_too(name, mixed):
+    with compiled_programs() as programs:
+        make_step(name, "tpu", mixed)().item()
+    (program,) = programs
+    assert compile_for_v5e(program) > 0
 
 
 @pytest.mark.parametrize("eager_mode", ["STRICT", "DEBUG"])

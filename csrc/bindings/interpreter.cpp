@@ -31,7 +31,8 @@ void install_interpreter(std::vector<std::string> internals, std::vector<std::st
       }
       frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
     }
-    return best.empty() ? "a line of the backward pass" : best; };
+    return best.empty() ? "a line of the backward pass" : best;
+  };
 }
 
 }  // namespace torchtpu::bindings

@@ -80,6 +80,7 @@ void bind_execution(py::module_& m) {
   m.def("set_precision", [](std::optional<int> chosen) {
     device::precision_override = chosen ? std::optional(static_cast<ir::Precision>(*chosen)) : std::nullopt;
   });
+  m.def("exchange_targets_tpu", [](bool targets) { return engine::targets_tpu.exchange(targets); });
   m.def("set_fallback_is_error", [](bool is_error) { device::fallback_is_error = is_error; });
   m.def("set_step_ended",
         [](bool ended) { for_each_queue([&](engine::Queue& queue) { queue.set_step_ended(ended); }); });

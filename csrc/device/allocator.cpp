@@ -22,7 +22,7 @@ constexpr int kSmallestClass = 9;
 struct Allocation : Contents {
   using Contents::Contents;
   size_t slot = 0;
-  int size_class() const { return std::max<int>(std::bit_width<uint64_t>(bytes() - 1), kSmallestClass); }
+  int size_class() const { return std::max(64 - std::countl_zero<uint64_t>(bytes() - 1), kSmallestClass); }
 };
 
 class Allocator final : public c10::DeviceAllocator {

@@ -40,8 +40,9 @@ void announce(const c10::OperatorHandle& op) {
   ++record().counts[name];
   if (!record().warned.insert(name).second) return;
   lock.unlock();
-  interpreter().warn(c10::str(name, " has no kernel for the tpu device and runs on the CPU, which is slow\n  issued at ", *user_line(),
-             "; torch.tpu.stats() counts such calls"));
+  interpreter().warn(c10::str(name,
+                              " has no kernel for the tpu device and runs on the CPU, which is slow\n  issued at ",
+                              *user_line(), "; torch.tpu.stats() counts such calls"));
 }
 
 c10::DeviceIndex device_of(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
@@ -101,6 +102,10 @@ TORCH_LIBRARY_IMPL(_, NestedTensorPrivateUse1, m) {
 }  // namespace
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  // PyTorch gives convolutions to outside devices under a name that the CPU does not answer to.
+  if (op.schema().name() == "aten::convolution_overrideable") {
+    return run_on_cpu(c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution", ""), stack);
+  }
   engine::Trace::forbid();
   announce(op);
   const std::vector<c10::Argument>& parameters = op.schema().arguments();

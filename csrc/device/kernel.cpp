@@ -95,8 +95,10 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
     arguments.push_back(&argument);
 
   const Signature signature(implementation_, arguments);
+  const auto lowered = lowered_for(implementation_, arguments, signature);
+  if (!lowered->compiles_for_tpu && engine::targets_tpu) return run_on_cpu(op, stack);
   run_as_op(signature.device, signature.tracks_gradient, [&] {
-    Results results = compute(arguments, signature, given);
+    Results results = compute(*lowered, arguments, signature, given);
     for (size_t i = 0; i < results.size(); ++i) {
       Result& result = results[i];
       if (!targets_.empty()) {
@@ -110,12 +112,11 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
   push_returns(op.schema(), std::move(outputs), *stack);
 }
 
-Kernel::Results Kernel::compute(const Arguments& arguments, const Signature& signature,
+Kernel::Results Kernel::compute(const lower::Lowered& lowered, const Arguments& arguments, const Signature& signature,
                                 std::span<const c10::IValue> given) const {
-  const auto lowered = lowered_for(implementation_, arguments, signature);
   Results results;
-  if (lowered->function) {
-    for (const std::optional<lower::Geometry>& output : lowered->outputs) results.push_back({output});
+  if (lowered.function) {
+    for (const std::optional<lower::Geometry>& output : lowered.outputs) results.push_back({output});
   } else {
     for (const at::Tensor& output : run_decomposition(implementation_, arguments)) {
       results.push_back({output.defined() ? std::optional(geometry_of(output)) : std::nullopt,
@@ -125,14 +126,14 @@ Kernel::Results Kernel::compute(const Arguments& arguments, const Signature& sig
   for (size_t i = 0; i < targets_.size(); ++i) {
     if (const auto& geometry = results[i].geometry) check_target(given[targets_[i]].toTensor(), *geometry, signature);
   }
-  if (!lowered->function) return results;
+  if (!lowered.function) return results;
 
-  engine::ValueList values = record(*lowered, signature, implementation_.name.c_str());
+  engine::ValueList values = record(lowered, signature, implementation_.name.c_str());
   engine::ValuePtr* next = values.begin();
   for (Result& result : results) {
     if (result.geometry && result.geometry->numel() > 0) result.value = std::move(*next++);
   }
-  for (const size_t operand : lowered->assigned) write(signature.operands[operand]->toTensor(), std::move(*next++));
+  for (const size_t operand : lowered.assigned) write(signature.operands[operand]->toTensor(), std::move(*next++));
   return results;
 }
 

@@ -21,7 +21,8 @@ class Kernel final : public c10::OperatorKernel {
   };
   using Results = c10::SmallVector<Result, 3>;
 
-  Results compute(const Arguments& arguments, const Signature& signature, std::span<const c10::IValue> given) const;
+  Results compute(const lower::Lowered& lowered, const Arguments& arguments, const Signature& signature,
+                  std::span<const c10::IValue> given) const;
   void check_target(const at::Tensor& target, const lower::Geometry& result, const Signature& signature) const;
   void store(const at::Tensor& target, Result result) const;
   void push_returns(const c10::FunctionSchema& schema, c10::SmallVector<at::Tensor, 3> outputs,

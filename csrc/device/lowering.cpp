@@ -6,6 +6,7 @@
 #include "device/decomposition.h"
 #include "device/expectation.h"
 #include "engine/lru.h"
+#include "ir/tpu_limits.h"
 
 namespace torchtpu::device {
 namespace {
@@ -84,13 +85,16 @@ lower::Lowered run_rule(const Implementation& implementation, const Arguments& a
 
 }  // namespace
 
-std::shared_ptr<const lower::Lowered> lowered_for(const Implementation& implementation, const Arguments& arguments,
-                                                  const Signature& signature) {
-  static auto& memo = *new engine::Lru<lower::Lowered>(kMemoisedSignatures);
+std::shared_ptr<const Memoised> lowered_for(const Implementation& implementation, const Arguments& arguments,
+                                            const Signature& signature) {
+  static auto& memo = *new engine::Lru<Memoised>(kMemoisedSignatures);
   return memo.find_or_make(signature.hash, [&] {
     lower::Expectation expectation = expectation_for(implementation, arguments);
-    return implementation.rule ? run_rule(implementation, arguments, signature, std::move(expectation))
-                               : trace_decomposition(implementation, arguments, signature, expectation);
+    lower::Lowered lowered = implementation.rule
+                                 ? run_rule(implementation, arguments, signature, std::move(expectation))
+                                 : trace_decomposition(implementation, arguments, signature, expectation);
+    const bool compiles_for_tpu = !lowered.function || ir::compiles_for_tpu(*lowered.function);
+    return Memoised{std::move(lowered), compiles_for_tpu};
   });
 }
 

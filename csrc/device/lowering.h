@@ -6,7 +6,11 @@
 namespace torchtpu::device {
 
 // Its `function` is null for a decomposition that cannot be traced, and must be run each time.
-std::shared_ptr<const lower::Lowered> lowered_for(const Implementation& implementation, const Arguments& arguments,
-                                                  const Signature& signature);
+struct Memoised : lower::Lowered {
+  bool compiles_for_tpu;
+};
+
+std::shared_ptr<const Memoised> lowered_for(const Implementation& implementation, const Arguments& arguments,
+                                            const Signature& signature);
 
 }  // namespace torchtpu::device

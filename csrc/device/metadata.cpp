@@ -68,7 +68,7 @@ void reshape_in_storage(const Tensor& tensor, IntArrayRef sizes, IntArrayRef str
 const Tensor& resize(const Tensor& tensor, IntArrayRef sizes, optional<at::MemoryFormat> format) {
   if (sizes != tensor.sizes() || format)
     reshape_in_storage(tensor, sizes, strides_for(sizes, format), tensor.storage_offset());
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): resize_ has this signature.
 }
 
 Tensor& set_storage(Tensor& tensor, at::Storage storage, int64_t offset, IntArrayRef sizes, IntArrayRef strides) {

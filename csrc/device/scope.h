@@ -24,6 +24,8 @@ struct Interpreter {
 };
 Interpreter& interpreter();
 
-inline std::shared_ptr<const std::string> user_line() { return std::make_shared<const std::string>(interpreter().find_line()); }
+inline std::shared_ptr<const std::string> user_line() {
+  return std::make_shared<const std::string>(interpreter().find_line());
+}
 
 }  // namespace torchtpu::device

@@ -49,7 +49,7 @@ Program compile(const Plan& plan, std::vector<bool> baked) {
 
 std::shared_ptr<const Program> program_for(const Plan& plan) {
   static auto& cache = *new Lru<Program>(kCachedPrograms);
-  const auto known = cache.find(plan.key);
+  auto known = cache.find(plan.key);
   // An offset stays a constant for as long as this program has only seen it with one value.
   std::vector<bool> baked(plan.slots.size());
   for (size_t i = 0; i < baked.size(); ++i) {

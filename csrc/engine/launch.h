@@ -14,6 +14,7 @@ class Launch {
   Launch& operator=(const Launch&) = delete;
 
   bool is_done() const;
+  bool has_checks() const { return !checked_.empty(); }
   void on_done(std::function<void()> callback) const { done_.on_ready(std::move(callback)); }
 
   // Waits, and gives the error of the program or of its first failed check, or null.

@@ -21,7 +21,7 @@ constexpr size_t kCallsInLoopProgram = 256;
 
 Queue& Queue::of(c10::DeviceIndex device) {
   check_device(device);
-  static const auto& queues = *[count = std::ssize(client().devices())] {
+  static const auto& queues = *[count = device_count()] {
     auto* all = new std::vector<Queue*>;
     for (c10::DeviceIndex index = 0; index < count; ++index) all->push_back(new Queue(index));
     return all;
@@ -82,8 +82,7 @@ void Queue::download(const ValuePtr& value, std::span<std::byte> host) {
   Trace::forbid();
   ++counters.host_reads;
   std::unique_lock lock(mutex_);
-  const auto has_check = [](const Call& call) { return !call.function->checks().empty(); };
-  if (value->is_pending() || std::ranges::any_of(calls_, has_check)) launch_all();
+  launch_for(*value);
   wait_and_raise(std::move(lock));
   if (value->failure) std::rethrow_exception(value->failure);
   try {
@@ -95,17 +94,19 @@ void Queue::download(const ValuePtr& value, std::span<std::byte> host) {
 
 ValuePtr Queue::copy_to(const ValuePtr& value, c10::DeviceIndex device) {
   Trace::forbid();
-  const std::scoped_lock lock(mutex_);
-  if (value->is_pending()) launch_all();
+  std::unique_lock lock(mutex_);
+  launch_for(*value);
+  // A read on the other device would not learn of a check that fails on this one.
+  if (unraised_ || std::ranges::any_of(running_, &Launch::has_checks)) wait_and_raise(std::move(lock));
   ValuePtr copy = c10::make_intrusive<Value>(value->type, device);
   copy->failure = value->failure;
   if (!copy->failure) copy->buffer = value->buffer.copy_to(client().devices()[device]);
   return copy;
 }
 
-bool Queue::is_pending(const Value& value) {
-  const std::scoped_lock lock(mutex_);
-  return value.is_pending();
+void Queue::launch_for(const Value& value) {
+  const auto has_check = [](const Call& call) { return !call.function->checks().empty(); };
+  if (value.is_pending() || std::ranges::any_of(calls_, has_check)) launch_all();
 }
 
 void Queue::launch_all() {

@@ -43,12 +43,11 @@ class Queue {
 
   ValuePtr copy_to(const ValuePtr& value, c10::DeviceIndex device);
 
-  bool is_pending(const Value& value);
-
  private:
   explicit Queue(c10::DeviceIndex device) : device_(device) {}
 
   // These need the lock.
+  void launch_for(const Value& value);  // Unless it is computed and no check is pending.
   void launch_all();
   void launch_loop();
   void launch_prefix(size_t count);

@@ -40,6 +40,7 @@ const Started& start() {
     for (PJRT_Device* device : fresh.client.devices()) {
       fresh.capacities.push_back(fresh.client.memory_limit(device).value_or(host_memory()));
     }
+    targets_tpu = targets_tpu || fresh.client.platform_name() == "tpu";
     started = new Started(std::move(fresh));
   }
   return *started;

@@ -38,6 +38,9 @@ void check_device(c10::DeviceIndex index);
 // The most bytes that a device can hold.
 int64_t capacity(c10::DeviceIndex index);
 
+// Whether programs must suit the TPU compiler. Starting on libtpu sets it.
+inline std::atomic<bool> targets_tpu{false};
+
 enum class Mode : uint8_t { Fused, Strict, Debug };
 inline std::atomic<Mode> mode{Mode::Fused};
 

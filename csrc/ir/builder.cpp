@@ -53,7 +53,8 @@ Values Builder::emit(Node node, const Values& operands) {
     types.push_back(operand.type());
   }
   node.types = verify(node, types);
-  node.is_foldable = node.prim != Prim::Barrier && std::ranges::all_of(operands, [](Value x) { return x.node().is_foldable; });
+  node.is_foldable =
+      node.prim != Prim::Barrier && std::ranges::all_of(operands, [](Value x) { return x.node().is_foldable; });
   if (Values simpler = simplify(node, operands); !simpler.empty()) return simpler;
   return append(std::move(node));
 }

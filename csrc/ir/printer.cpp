@@ -57,7 +57,9 @@ string precision(const Dims& code) {
 string comparison(const Dims& direction, DType dtype) {
   constexpr const char* kDirections[] = {"EQ", "NE", "LT", "LE", "GT", "GE"};
   const char* type = is_inexact(dtype) ? "FLOAT" : c10::isSignedType(dtype) ? "SIGNED" : "UNSIGNED";
-  return format("comparison_direction = #stablehlo<comparison_direction {}>, compare_type = #stablehlo<comparison_type {}>", kDirections[direction[0]], type);
+  return format(
+      "comparison_direction = #stablehlo<comparison_direction {}>, compare_type = #stablehlo<comparison_type {}>",
+      kDirections[direction[0]], type);
 }
 
 // A convolution operand's dimensions in StableHLO's notation, such as [b, 0, 1, f].
@@ -100,7 +102,6 @@ string addressing(const Node& node, const Type& operand, const Type& index) {
 }
 
 string attributes(const Function& function, const Node& node) {
-  
   constexpr const char* kTransforms[] = {"FFT", "IFFT", "RFFT", "IRFFT"};
   const std::vector<Dims>& attrs = node.attrs;
   const std::vector<Dims>& sizes = node.sizes;
@@ -108,8 +109,7 @@ string attributes(const Function& function, const Node& node) {
     case Prim::Constant: return literal(node, attrs[0][0]);
     case Prim::Size: return literal(node, encode(sizes[0][0], node.dtype));
     case Prim::Iota: return format("iota_dimension = {} : i64", attrs[0][0]);
-    case Prim::Compare:
-      return comparison(attrs[0], function.type(node.operands[0]).dtype);
+    case Prim::Compare: return comparison(attrs[0], function.type(node.operands[0]).dtype);
     case Prim::Broadcast: return "broadcast_dimensions = " + array(attrs[0]);
     case Prim::Transpose: return "permutation = " + array(attrs[0]);
     case Prim::Reverse:

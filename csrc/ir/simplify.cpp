@@ -51,7 +51,7 @@ Value rewrite(const Node& node, const Values& operands) {
       return same_type && node.sizes[0] == Dims(x.rank(), 0) && node.sizes[1] == node.sizes[0] ? x : Value();
     case Prim::DynamicSlice: return same_type ? x : constant_slice(node, operands);
     case Prim::DynamicUpdateSlice: return operands[1].type() == x.type() ? operands[1] : Value();
-        case Prim::Maximum:
+    case Prim::Maximum:
     case Prim::Minimum:  // The plugins' constant folder drops NaN here, so keep it out.
       return node.is_foldable && is_float(x.dtype()) ? binary(node.prim, barrier({x})[0], operands[1]) : Value();
     case Prim::Reshape:

@@ -184,11 +184,12 @@ const Family kFamily{[] {
      [](Tensor x, Tensor weight, Tensor bias, bool training, Tensor momentum, double epsilon) {
        return batch_norm(x, weight, bias, {}, {}, training, momentum, epsilon);
      });
-  op("_batch_norm_with_update", [](Tensor x, Tensor weight, Tensor bias, Tensor means, Tensor variances, Tensor momentum, double epsilon) {
-    Outputs outputs = batch_norm(x, weight, bias, means, variances, true, momentum, epsilon);
-    outputs.emplace_back(full({DType::Byte, {0}}, 0));  // cuDNN's workspace.
-    return outputs;
-  });
+  op("_batch_norm_with_update",
+     [](Tensor x, Tensor weight, Tensor bias, Tensor means, Tensor variances, Tensor momentum, double epsilon) {
+       Outputs outputs = batch_norm(x, weight, bias, means, variances, true, momentum, epsilon);
+       outputs.emplace_back(full({DType::Byte, {0}}, 0));  // cuDNN's workspace.
+       return outputs;
+     });
   op("native_batch_norm_backward", batch_norm_backward);
 }};
 

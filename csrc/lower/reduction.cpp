@@ -111,9 +111,11 @@ template <bool Greatest>
 void running_extreme(Tensor x, Tensor values, Tensor indices, int64_t dim) {
   const Value input = at_least_1d(ordered(x));
   dim = wrap_dim(dim, x.rank());
-  const Value best = running(input, dim, Greatest ? lowest(x.dtype()) : highest(x.dtype()), Greatest ? greater_of : lesser_of);
+  const Value best =
+      running(input, dim, Greatest ? lowest(x.dtype()) : highest(x.dtype()), Greatest ? greater_of : lesser_of);
   values.assign(best);
-  indices.assign(running(select((input == best) | is_nan(input), positions(input.shape(), dim), 0), dim, 0, greater_of));
+  indices.assign(
+      running(select((input == best) | is_nan(input), positions(input.shape(), dim), 0), dim, 0, greater_of));
 }
 
 const Family kFamily{[] {
@@ -144,7 +146,7 @@ const Family kFamily{[] {
      [](Tensor x, int64_t dim, OptionalDType) { return running(accumulable(x, expected().dtype), dim, 1, times); });
   op("_logcumsumexp", [](Tensor x, int64_t dim) {
     if (!is_complex(x.dtype())) expect_float(x);
-return running(x.wide(), dim, -kInfinity, log_add_exp).to(x.dtype());
+    return running(x.wide(), dim, -kInfinity, log_add_exp).to(x.dtype());
   });
   op("_cummax_helper", running_extreme<true>);
   op("_cummin_helper", running_extreme<false>);

@@ -63,7 +63,7 @@ T unpack(const Argument& argument) {
 }
 
 template <class Result, class... Parameters>
-Rule make_rule(std::string ops, Result (*lowering)(Parameters...)) {
+Rule make_rule(const std::string& ops, Result (*lowering)(Parameters...)) {
   const auto lower = [lowering](const std::vector<Argument>& arguments) -> Outputs {
     // Braces evaluate in order, which fixes the order of the Function's inputs.
     const auto unpacked = [&]<size_t... I>(std::index_sequence<I...>) {
@@ -76,7 +76,7 @@ Rule make_rule(std::string ops, Result (*lowering)(Parameters...)) {
       return {std::apply(lowering, unpacked)};
     }
   };
-  return {.ops = std::move(ops),
+  return {.ops = ops,
           .is_operand = {(std::is_same_v<Parameters, ir::Value> || std::is_same_v<Parameters, Tensor>)...},
           .lower = lower};
 }
@@ -86,14 +86,14 @@ Rule make_rule(std::string ops, Result (*lowering)(Parameters...)) {
 // Registers a lowering. If its op is one of PyTorch's structured kernels, the CPU's checks have already passed, and
 // `expected()` gives the outputs' metadata. Otherwise the lowering does its own checks and chooses its own strides.
 template <class Lowering>
-Rule& op(std::string ops, Lowering lowering) {
-  return detail::add(detail::make_rule(std::move(ops), +lowering));
+Rule& op(const std::string& ops, Lowering lowering) {
+  return detail::add(detail::make_rule(ops, +lowering));
 }
 
 // Registers a lowering that takes its promotion, its broadcasting, its strides and its errors from the CPU's op.
 template <class Lowering>
-Rule& pointwise(std::string ops, Lowering lowering) {
-  Rule& rule = op(std::move(ops), lowering);
+Rule& pointwise(const std::string& ops, Lowering lowering) {
+  Rule& rule = op(ops, lowering);
   rule.is_pointwise = rule.casts_to_out = true;
   return rule;
 }

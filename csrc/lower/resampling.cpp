@@ -28,8 +28,8 @@ Value resample(Value x, const Dims& shape, int64_t count, const Filter& filter, 
     const Taps taps = filter(axis, x.size(dim), shape[dim], weight_type(x.dtype()));
     x = weighted(take_rows(x, dim, taps.index), taps, dim);
     x = x.size(dim + 1) == 1 ? pick(x, dim + 1, 0) : sum(x, {dim + 1});
- if (as_bytes) x = clamp(floor(x + 0.5), 0, 255);  // The CPU rounds an image after each pass.
-}
+    if (as_bytes) x = clamp(floor(x + 0.5), 0, 255);  // The CPU rounds an image after each pass.
+  }
   return x;
 }
 

@@ -40,7 +40,8 @@ Value scatter_reduce(Tensor x, int64_t dim, Tensor index, Tensor source, const s
   return dynamic_update_slice(values, result.to(x.dtype()), Values(values.rank(), constant(DType::Int, 0)));
 }
 
-Value put_slices(Fault fault, Tensor x, int64_t dim, Tensor index, Value source, const std::string& name, bool include_self) {
+Value put_slices(Fault fault, Tensor x, int64_t dim, Tensor index, Value source, const std::string& name,
+                 bool include_self) {
   const Value values = at_least_1d(x.value());
   dim = wrap_dim(dim, x.rank());
   const Value places = checked_index(flatten(index.value()), values.size(dim), false, fault);
@@ -60,13 +61,16 @@ const Family kFamily{[] {
   op("scatter_add", [](Tensor x, int64_t dim, Tensor index, Tensor source) {
     return scatter_reduce(x, dim, index, source, "sum", true);
   });
-  op("index_reduce", [](Tensor x, int64_t dim, Tensor index, Value source, const std::string& name, bool include_self) { return put_slices(Fault::Index, x, dim, index, source, name, include_self); });
+  op("index_reduce", [](Tensor x, int64_t dim, Tensor index, Value source, const std::string& name, bool include_self) {
+    return put_slices(Fault::Index, x, dim, index, source, name, include_self);
+  });
   op("index_copy", [](Tensor x, int64_t dim, Tensor index, Tensor source) {
     return put_slices(Fault::Index, x, dim, index, source.value(), "", true);
   });
   op("index_add", [](Tensor x, int64_t dim, Tensor index, Value source, Tensor alpha) {
     const Fault fault = x.rank() > 1 ? Fault::Runtime : Fault::Index;  // As the two kernels of the CPU have it.
-return put_slices(fault, x, dim, index, alpha.is_one() ? source : source * alpha.checked(source.dtype()), "sum", true);
+    return put_slices(fault, x, dim, index, alpha.is_one() ? source : source * alpha.checked(source.dtype()), "sum",
+                      true);
   });
 }};
 

@@ -25,10 +25,12 @@ Value rolled(Value x, int64_t dim, int64_t shift) {
 }
 
 Output roll(Tensor x, const Dims& shifts, const Dims& dims) {
-  TORCH_CHECK(!shifts.empty() && shifts.size() == std::max<size_t>(dims.size(), 1), "expected one shift for each dim, got ", shifts, " for ", dims);
+  TORCH_CHECK(!shifts.empty() && shifts.size() == std::max<size_t>(dims.size(), 1),
+              "expected one shift for each dim, got ", shifts, " for ", dims);
   if (dims.empty()) return reshape(rolled(flatten(x.value()), 0, shifts[0]), x.shape());
   Value result = x.value();
-  for (size_t i = 0; i < dims.size(); ++i) result = rolled(result, c10::maybe_wrap_dim(dims[i], x.rank(), /*wrap_scalar=*/false), shifts[i]);
+  for (size_t i = 0; i < dims.size(); ++i)
+    result = rolled(result, c10::maybe_wrap_dim(dims[i], x.rank(), /*wrap_scalar=*/false), shifts[i]);
   return {result, x.geometry().same_format(x.shape())};
 }
 
@@ -72,7 +74,7 @@ Value triangle(Tensor x, Tensor diagonal) {
 const Family kFamily{[] {
   op("cat", cat).casts_to_out = true;
   op("flip", flip);
-op("roll", roll);
+  op("roll", roll);
   op("constant_pad_nd", constant_pad);
   op("repeat", repeat);
   op("tril", triangle<Direction::LE>);

@@ -17,8 +17,10 @@ Value series(Value x, int terms, double (*ratio)(double)) {
 // XLA's zeta sums only a few terms directly, which is not enough to pass the negative ones, so reflect those.
 Value hurwitz_zeta(Value s, Value q) {
   const Value fraction = q - floor(q);
-  const Value negative_terms = select(s % 2 == 0, constant(s.dtype(), 1), -1) * (zeta(s, 1 - fraction) - zeta(s, 1 - q));
-  const Value below_zero = select(fraction == 0, kInfinity, select(s == floor(s), zeta(s, fraction) + negative_terms, kNan));
+  const Value negative_terms =
+      select(s % 2 == 0, constant(s.dtype(), 1), -1) * (zeta(s, 1 - fraction) - zeta(s, 1 - q));
+  const Value below_zero =
+      select(fraction == 0, kInfinity, select(s == floor(s), zeta(s, fraction) + negative_terms, kNan));
   return select(s == 1, kInfinity, select(s < 1, kNan, select(q <= 0, below_zero, zeta(s, q))));
 }
 
@@ -69,7 +71,8 @@ const Family kFamily{[] {
   pointwise("special_i1e", bessel_i1e);
   pointwise("i0 special_modified_bessel_i0", [](Value x) { return exp(abs(x)) * bessel_i0e(x); });
   pointwise("special_i1 special_modified_bessel_i1", [](Value x) { return exp(abs(x)) * bessel_i1e(x); });
-  pointwise("special_spherical_bessel_j0", [](Value x) { return select(x == 0, 1, select(abs(x) == kInfinity, 0, sin(x) / x)); });
+  pointwise("special_spherical_bessel_j0",
+            [](Value x) { return select(x == 0, 1, select(abs(x) == kInfinity, 0, sin(x) / x)); });
 }};
 
 }  // namespace

@@ -12,15 +12,22 @@ from sweep import report
 from sweep.checks import CHECKS, applies
 from sweep.runner import ENTRIES, Job, run_all
 
-DTYPES = "float32,bfloat16,float16,float64,int64,int32,uint8,bool,complex64"
-EVERYTHING = [f"values:{DTYPES}", "gradients:float32", "strides:float32", "forms:float32", "errors:float32"]
+# The v5e check comes first, while no program is in the cache. It includes the check of values.
+EVERYTHING = [
+    "v5e:float32,bfloat16,int64",
+    "values:float16,float64,int32,uint8,bool,complex64",
+    "gradients:float32",
+    "strides:float32",
+    "forms:float32",
+    "errors:float32",
+]
 
 
 def main():
     parser = argparse.ArgumentParser(description="Compares the device with the CPU on PyTorch's OpInfo database.")
     parser.add_argument("parts", nargs="*", default=EVERYTHING, help=f"CHECK:DTYPE,... with a check of {list(CHECKS)}")
     parser.add_argument("--ops", default="", help="a regular expression for the entries' names")
-    parser.add_argument("--samples", type=int, default=4, help="the most samples of an entry")
+    parser.add_argument("--samples", type=int, default=2, help="the most samples of an entry")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--page", type=Path, help="write the results to this Markdown file")

@@ -5,7 +5,7 @@ import functools
 import random
 
 import torch
-from chipless import compile_for_v5e, compiled_programs
+from chipless import as_on_a_tpu, compile_for_v5e, compiled_programs
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweep.comparison import assert_same_metadata, assert_same_values, moved, to_double, to_tpu
@@ -144,9 +144,9 @@ def errors(op, _dtype, _count, _seed):
 
 
 def v5e(op, dtype, count, seed):
-    """The TPU compiler takes each program that the entry compiles."""
-    with compiled_programs() as programs:
-        values(op, dtype, count, seed, strides=False)
+    """The values are right, and the TPU compiler takes each program. It sees only those that were not in the cache."""
+    with as_on_a_tpu(), compiled_programs() as programs:
+        values(op, dtype, count, seed)
     for program in programs:
         compile_for_v5e(program)
 
