@@ -89,6 +89,26 @@ def test_autograd_notices_an_overwritten_tensor():
         y.sum().backward()
 
 
+@pytest.mark.parametrize("make_table", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize(
+    "make_optimizer", [torch.optim.SparseAdam, torch.optim.Adagrad, lambda p: torch.optim.SGD(p, 0.1, momentum=0.9)]
+)
+def test_tables_train_with_sparse_gradients(make_table, make_optimizer):
+    def train(device):
+        torch.manual_seed(0)
+        table = make_table(9, 3, sparse=True, padding_idx=0).to(device)
+        optimizer = make_optimizer(table.parameters())
+        for _ in range(2):
+            optimizer.zero_grad()
+            for ids in ([[1, 4], [4, 0]], [[7, 1], [2, 2]]):
+                table(torch.tensor(ids, device=device)).sin().sum().backward()
+            optimizer.step()
+        assert table.weight.grad.is_sparse
+        return table.weight, table.weight.grad.to_dense(), table.weight.grad.cpu().to_dense()
+
+    assert_close(train("tpu"), train("cpu"))
+
+
 def test_second_derivatives():
     def penalty(x, weight):
         y = F.layer_norm(F.conv1d(x, weight).tanh(), (3,)).softmax(-1)[..., 0].sum()

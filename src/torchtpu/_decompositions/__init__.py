@@ -17,6 +17,7 @@ from torchtpu._decompositions import (  # noqa: F401  (each fills the table)
     order,
     pooling,
     recurrent,
+    sparse,
     special,
 )
 from torchtpu._decompositions.table import OURS

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, positions, wide
+from torchtpu._decompositions.table import LIBRARY, aten, decomposes, expect, positions, wide
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -62,6 +62,11 @@ def _for_each_index(grad: Tensor, bag: Tensor) -> Tensor:
     return torch.nn.functional.pad(wide(grad), (0, 0, 0, 1))[bag]
 
 
+def _shares(grad: Tensor, bag: Tensor, sizes: Tensor, mode: int, weights: Tensor | None) -> Tensor:
+    shares = _for_each_index(wide(grad) / sizes.clamp(min=1)[:, None] if mode == _MEAN else grad, bag)
+    return shares if weights is None else shares * weights[:, None]
+
+
 @decomposes(aten._embedding_bag_dense_backward.default)
 def dense_backward(
     grad: Tensor,
@@ -78,12 +83,10 @@ def dense_backward(
     if mode == _MAX:
         shares = torch.where(sizes[:, None] > 0, grad, 0)
         return grad.new_zeros(rows, grad.size(1)).scatter_add(0, winners.long(), shares)
-    shares = _for_each_index(wide(grad) / sizes.clamp(min=1)[:, None] if mode == _MEAN else grad, bag)
-    shares = shares if weights is None else shares * weights[:, None]
+    shares = _shares(grad, bag, sizes, mode, weights)
     return aten.embedding_dense_backward(shares, ids, rows, padding, by_frequency).to(grad.dtype)
 
 
-@decomposes(aten._embedding_bag_backward.default)
 def backward(
     grad: Tensor,
     ids: Tensor,
@@ -96,12 +99,18 @@ def backward(
     mode: int,
     sparse: bool,
     weights: Tensor | None,
-    padding: int,
+    padding: int = -1,
 ) -> Tensor:
-    expect(
-        not sparse, "embedding_bag(): the tpu device has no sparse gradients; pass sparse=False", NotImplementedError
+    if sparse:
+        shares = _shares(grad, bag, sizes, mode, weights).to(grad.dtype)
+        return aten.embedding_backward(shares, ids, rows, padding, by_frequency, True)
+    return aten._embedding_bag_dense_backward(
+        grad, ids, bag, sizes, winners, rows, by_frequency, mode, weights, padding
     )
-    return dense_backward(grad, ids, bag, sizes, winners, rows, by_frequency, mode, weights, padding)
+
+
+# Its result may be sparse, which a decomposition's cannot be.
+LIBRARY.impl("_embedding_bag_backward", backward, "PrivateUse1")
 
 
 @decomposes(aten._embedding_bag_per_sample_weights_backward.default)
