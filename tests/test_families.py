@@ -69,7 +69,7 @@ def test_the_transformer_encoders_fast_path_with_padding():
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic", "area"])
 def test_interpolation_by_uneven_factors(mode):
     def resize(x):
-        results = [F.interpolate(x, scale_factor=factor, mode=mode) for factor in (0.6, 1.1, 2.3)]
+        results = [F.interpolate(x, scale_factor=factor, mode=mode) for factor in (0.6, 1.3, 2.3)]
         return results, torch.autograd.grad(sum(y.sin().sum() for y in results), x)
 
     assert_matches_cpu(resize, torch.randn(1, 2, 7, 9, requires_grad=True))

@@ -6,7 +6,6 @@ import functools
 DENIED = {
     "sparse.sampled_addmm": "sparse layout",
     "sparse.mm.reduce": "sparse layout",
-    "to_sparse": "sparse layout",
     "chalf": "XLA has no complex32",
 }
 

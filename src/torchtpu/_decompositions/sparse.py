@@ -93,6 +93,12 @@ def _in_place(function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: 
 
 
 _kernel(aten.add_.Tensor)(functools.partial(_in_place, add))
-for _name, _overload in (("mul", "Tensor"), ("div", "Tensor"), ("neg", "default")):
+for _name, _overload in (
+    ("mul", "Tensor"),
+    ("mul", "Scalar"),
+    ("div", "Tensor"),
+    ("div", "Scalar"),
+    ("neg", "default"),
+):
     _function = _kernel(getattr(getattr(aten, _name), _overload))(functools.partial(_scale, getattr(torch, _name)))
     _kernel(getattr(getattr(aten, _name + "_"), _overload))(functools.partial(_in_place, _function))
