@@ -49,7 +49,7 @@ def differences(outcomes):
 def page(outcomes, samples, seed):
     return f"""# Op coverage
 
-`make sweep` writes this page. It runs every entry of PyTorch's OpInfo database that the CPU supports in each dtype, on
+The sweep writes this page. Each row covers every entry of PyTorch's OpInfo database that the CPU supports there, on
 XLA's CPU plugin, with up to {samples} samples an entry (seed {seed}), every second one non-contiguous. An entry is
 right if all its samples are; one that is not run counts as wrong. [Testing](testing.md) describes the
 checks and tolerances.
