@@ -27,18 +27,17 @@ def train(model: Any, tokens: torch.Tensor) -> None:
         print(f"step {step:2}/{STEPS}  loss {loss.item():.3f}  {time.perf_counter() - began:.1f} s", flush=True)
 
 
-def write(model: Any, tokenizer: Any) -> str:
+@torch.no_grad()
+def write(model: Any, tokenizer: Any) -> None:
+    """Greedy decoding in a window of fixed length. `model.generate` works too, but compiles for each new length."""
     model.eval()
-    prompt = tokenizer(PROMPT, return_tensors="pt").to(DEVICE)
-    # A static cache keeps its shape, so one program serves every token. disable_compile keeps this in eager mode.
-    tokens = model.generate(
-        **prompt,
-        max_new_tokens=NEW_TOKENS,
-        cache_implementation="static",
-        disable_compile=True,
-        pad_token_id=tokenizer.eos_token_id,
-    )
-    return tokenizer.decode(tokens[0])
+    prompt = tokenizer(PROMPT).input_ids
+    tokens = torch.tensor([prompt + [tokenizer.eos_token_id] * NEW_TOKENS], device=DEVICE)
+    print(f"\n{PROMPT}", end="")
+    for position in range(len(prompt), tokens.size(1)):
+        tokens[0, position] = model(tokens, use_cache=False).logits[0, position - 1].argmax()
+        print(tokenizer.decode(tokens[0, position].item()), end="", flush=True)
+    print("\n")
 
 
 def main() -> None:
@@ -48,7 +47,7 @@ def main() -> None:
     model.to(DEVICE)
     text = Path(__file__).with_name("lighthouse.txt").read_text()
     train(model, tokenizer(text, return_tensors="pt").input_ids[0])
-    print(f"\n{write(model, tokenizer)}\n")
+    write(model, tokenizer)
 
     stats = torch.get_device_module(DEVICE).stats()
     print(f"compiles {stats['compiles']}  launches {stats['launches']}  fallbacks {sum(stats['fallbacks'].values())}")
