@@ -8,13 +8,14 @@ from unittest import mock
 
 import environment  # noqa: F401
 
-from torchtpu import _C, _platform
+from torchtpu import _C, _chipless, _chips
 
 
 @contextlib.contextmanager
 def compiled_programs():
-    """Gives a list that, after the block, holds the text of each program that the block compiled."""
+    """Gives a list that, after the block, holds the text of each program that the block used."""
     programs = []
+    _C.forget_programs()
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TORCH_TPU_DUMP_DIR=folder):
         yield programs
         programs.extend(path.read_text() for path in sorted(Path(folder).iterdir()))
@@ -32,4 +33,4 @@ def as_on_a_tpu():
 
 def compile_for_v5e(program):
     """Gives the bytes of HBM that the program needs."""
-    return _C.compile_for_topology(_platform.libtpu(), "v5e:2x2", program)
+    return sum(_chipless.topology(_chips.parse_target("v5e").generation).compile(program).footprint())

@@ -11,5 +11,6 @@ os.environ.update(
     TPU_LOG_DIR="disabled",
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     TORCH_TPU_CPU_DEVICES="2",
+    TORCH_TPU_CACHE_DIR="off",  # Tests count compiles. Those of the cache name a folder of their own.
 )
 os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")

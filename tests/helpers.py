@@ -35,8 +35,26 @@ def counting():
 
 def run_python(script, check=True, **variables):
     """Runs a script in a fresh process. A variable given as None is unset."""
-    environment = {name: value for name, value in (os.environ | variables).items() if value is not None}
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
-    assert not check or done.returncode == 0, done.stderr
+    return run_command([sys.executable, "-c", textwrap.dedent(script)], check, **variables)
+
+
+def run_torchtpu(*arguments, check=True, **variables):
+    return run_command([sys.executable, "-m", "torchtpu", *arguments], check, **variables)
+
+
+def run_command(command, check=True, **variables):
+    done = subprocess.run(command, env=environment_with(variables), capture_output=True, text=True, timeout=600)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def environment_with(variables):
+    folders = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
+    merged = os.environ | {"PYTHONPATH": os.pathsep.join(folders)} | variables
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def line_of(marker, file):
+    """The line of `file` that ends in the comment `marker`, as errors and reports name it."""
+    with open(file) as lines:
+        return next(f"{file}:{number}" for number, line in enumerate(lines, 1) if line.rstrip().endswith(f"# {marker}"))

@@ -76,7 +76,7 @@ def test_ops_on_constants_match_the_cpu(dtype):
         return [state[0] + 1, torch.stack([x.double() for x in results])]
 
     start = [torch.zeros((), device="tpu"), torch.zeros(len(cases), dtype=torch.float64, device="tpu")]
-    actual = _C.while_loop(lambda state: [state[0] < 1], body, start)[1].cpu()
+    actual = _C.while_loop(lambda state: [state[0] < 1], body, start, False)[1].cpu()
     assert_close(
         dict(zip(map(str, cases), actual, strict=True)),
         dict(zip(map(str, cases), expected, strict=True)),

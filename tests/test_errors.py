@@ -40,6 +40,7 @@ REFUSED_AT_THE_OP = {
     "empty range": lambda x: x.long().random_(3, 3),
     "negative deviation": lambda x: x.normal_(0, -1),
     "copy of wrong shape": lambda x: x.copy_(x.t().clone()),
+    "out= that is an input": lambda x: torch.gather(x, 0, torch.zeros_like(x).long(), out=x),
     "step of zero": lambda x: torch.arange(0, 3, 0, device=x.device),
 }
 
@@ -97,6 +98,11 @@ def test_an_index_out_of_range_raises_by_the_next_read(name, bad, mode):
     assert_close((x, independent), (arguments[0], arguments[0] * 2))
 
 
+def test_unpooling_refuses_an_index_in_the_next_plane():
+    with pytest.raises(RuntimeError, match="got 4"):
+        F.max_unpool2d(*on("tpu", (torch.ones(2, 1, 1), torch.tensor([[[4]], [[0]]]))), 2).cpu()
+
+
 def test_an_invalid_tensor_does_not_slip_to_another_device():
     x = torch.zeros(3, device="tpu:0")
     with pytest.raises(IndexError, match="got 3"):
@@ -144,10 +150,10 @@ def test_a_program_too_large_loses_only_what_depends_on_the_op_at_fault():
     long = torch.randn(1, 1, 2**20, 1).to("tpu")
     dependent = F.scaled_dot_product_attention(long, long, long)[0, 0, :3, 0] + updated
     later = updated * 2
-    with pytest.raises(torch.OutOfMemoryError, match=r"attention\(\) failed"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"attention\(\) does not fit"):
         later.cpu()
     assert (updated.tolist(), later.tolist()) == ([2] * 3, [4] * 3)
-    with pytest.raises(torch.OutOfMemoryError, match="invalid"):
+    with pytest.raises(torch.OutOfMemoryError, match="does not fit"):
         (dependent + 1).cpu()
 
 
@@ -156,6 +162,7 @@ def test_a_program_too_large_loses_only_what_depends_on_the_op_at_fault():
     [
         lambda: torch.eye(2).to_sparse().to("tpu").sin(),
         lambda: torch.eye(2).to_sparse_csr().to("tpu").to_dense(),
+        lambda: torch.eye(2).to_sparse_csr().to("tpu") @ torch.eye(2, device="tpu"),
         lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], device="tpu") + 1,
         lambda: torch.quantize_per_tensor(torch.eye(2, device="tpu"), 0.1, 0, torch.qint8),
         lambda: torch.eye(2, device="tpu").chalf(),

@@ -12,7 +12,7 @@ MAY_INCLUDE = {
     "engine": {"c10", "ir", "pjrt"},
     "lower": {"c10", "ir"},
     "device": {"c10", "ATen", "torch", "ir", "engine", "lower"},
-    "bindings": {"torch", "pybind11", "engine", "device"},
+    "bindings": {"c10", "ATen", "torch", "pybind11", "engine", "device"},
 }
 
 

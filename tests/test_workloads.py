@@ -23,8 +23,7 @@ def test_a_fused_step_is_one_launch_with_the_cpus_loss_and_compiles_for_a_v5e(na
             losses.append(step().item())
     assert (counts["launches"], counts["compiles"]) == (1, 0)
     assert_close(losses, [reference().item() for _ in range(3)], rtol=1e-3, atol=0)
-    _first_step, steady_step = programs
-    assert compile_for_v5e(steady_step) > 0
+    assert compile_for_v5e(programs[-1]) > 0
 
 
 @pytest.mark.long
@@ -33,8 +32,7 @@ def test_a_fused_step_is_one_launch_with_the_cpus_loss_and_compiles_for_a_v5e(na
 def test_the_first_step_compiles_for_a_v5e_too(name, mixed):
     with compiled_programs() as programs:
         make_step(name, "tpu", mixed)().item()
-    (program,) = programs
-    assert compile_for_v5e(program) > 0
+    assert all(compile_for_v5e(program) > 0 for program in programs)
 
 
 @pytest.mark.parametrize("eager_mode", ["STRICT", "DEBUG"])

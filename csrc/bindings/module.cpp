@@ -10,6 +10,7 @@
 #include "device/generator.h"
 #include "device/guard.h"
 #include "device/registration.h"
+#include "device/scope.h"
 #include "device/signature.h"
 #include "engine/queue.h"
 #include "engine/runtime.h"
@@ -27,16 +28,30 @@ void for_each_queue(const Visit& visit) {
   for (c10::DeviceIndex device = 0; device < engine::device_count(); ++device) visit(engine::Queue::of(device));
 }
 
+void drain() {
+  for_each_queue([](engine::Queue& queue) { queue.drain(); });
+  if (engine::has_started() && !pjrt::in_forked_child()) engine::join_compiles();
+}
+
+// The counts must not depend on how far the compiler has got.
+void catch_up() {
+  const py::gil_scoped_release unlocked;
+  for_each_queue([](engine::Queue& queue) { queue.catch_up(); });
+}
+
 py::dict stats() {
   using namespace pybind11::literals;
+  catch_up();
   return py::dict("compiles"_a = counters.compiles.load(),
                   "compile_seconds"_a = static_cast<double>(counters.compile_nanoseconds) * 1e-9,
-                  "cache_hits"_a = counters.cache_hits.load(), "launches"_a = counters.launches.load(),
+                  "cache_hits"_a = counters.cache_hits.load(), "loads"_a = counters.loads.load(), "launches"_a = counters.launches.load(),
                   "host_reads"_a = counters.host_reads.load(), "fallbacks"_a = device::fallback_counts());
 }
 
 void reset_stats() {
-  counters.compiles = counters.compile_nanoseconds = counters.cache_hits = counters.launches = counters.host_reads = 0;
+  catch_up();
+  counters.compiles = counters.compile_nanoseconds = counters.cache_hits = counters.loads = 0;
+  counters.launches = counters.host_reads = 0;
   device::reset_fallback_counts();
 }
 
@@ -63,11 +78,6 @@ void bind_platform(py::module_& m) {
   m.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
   });
-  m.def("compile_for_topology", wrap_pybind_function_no_gil([](const std::string& plugin, const std::string& topology,
-                                                               const std::string& text) {
-          const pjrt::Footprint footprint = pjrt::compile_for_topology(pjrt::Api::load(plugin), topology, text);
-          return footprint.arguments + footprint.results + footprint.temporaries;
-        }));
 }
 
 void bind_execution(py::module_& m) {
@@ -82,19 +92,30 @@ void bind_execution(py::module_& m) {
   });
   m.def("exchange_targets_tpu", [](bool targets) { return engine::targets_tpu.exchange(targets); });
   m.def("set_fallback_is_error", [](bool is_error) { device::fallback_is_error = is_error; });
-  m.def("set_step_ended",
-        [](bool ended) { for_each_queue([&](engine::Queue& queue) { queue.set_step_ended(ended); }); });
+  m.def("begin_step", [](bool first) { for_each_queue([&](engine::Queue& queue) { queue.begin_step(first); }); });
+  m.def("end_step", [] { for_each_queue([](engine::Queue& queue) { queue.end_step(); }); });
   m.def("flush", wrap_pybind_function_no_gil([] { for_each_queue([](engine::Queue& queue) { queue.flush(); }); }));
-  m.def("drain", wrap_pybind_function_no_gil([] { for_each_queue([](engine::Queue& queue) { queue.drain(); }); }));
+  m.def("drain", wrap_pybind_function_no_gil([] {
+          drain();
+          device::report_notices();
+        }));
   m.def("stats", stats);
   m.def("reset_stats", reset_stats);
 }
 
 }  // namespace
+
+void settle_devices() {
+  for_each_queue([](engine::Queue& queue) { queue.flush(); });
+  drain();
+}
+
 }  // namespace torchtpu::bindings
 
 PYBIND11_MODULE(_C, m) {
   torchtpu::bindings::bind_platform(m);
   torchtpu::bindings::bind_execution(m);
+  torchtpu::bindings::bind_compilation(m);
   torchtpu::bindings::bind_decompositions(m);
+  torchtpu::bindings::bind_graphs(m);
 }

@@ -1,6 +1,7 @@
-// The two things that the core asks of Python.
+// What the files of the module torchtpu._C share.
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <pybind11/pybind11.h>
 
 #include <string>
@@ -12,7 +13,12 @@ namespace torchtpu::bindings {
 // under `internals` never do.
 void install_interpreter(std::vector<std::string> internals, std::vector<std::string> libraries);
 
-// Adds `register_decomposition` and `while_loop` to the module.
+// Each adds its names to the module.
+void bind_compilation(pybind11::module_& module);
 void bind_decompositions(pybind11::module_& module);
+void bind_graphs(pybind11::module_& module);
+
+// Launches all that is pending on every device, and waits for it and for the compiler. It raises no error of theirs.
+void settle_devices();
 
 }  // namespace torchtpu::bindings

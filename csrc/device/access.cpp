@@ -31,6 +31,12 @@ lower::Geometry geometry_of(const at::TensorBase& tensor) {
   return {tensor.scalar_type(), ir::Dims(tensor.sizes()), ir::Dims(tensor.strides())};
 }
 
+lower::Geometry dense_geometry_of(const at::TensorBase& tensor) {
+  lower::Geometry geometry = geometry_of(tensor);
+  geometry.strides = geometry.dense_strides();
+  return geometry;
+}
+
 at::Tensor new_tensor(c10::DeviceIndex device, const lower::Geometry& geometry, engine::ValuePtr value) {
   TORCH_CHECK_TYPE(!ir::element_name(geometry.dtype).empty(), "the tpu device does not support ", geometry.dtype,
                    "; keep such tensors on the CPU, or convert them first");

@@ -11,6 +11,9 @@ inline bool is_tpu(const at::TensorBase& tensor) { return tensor.defined() && te
 
 lower::Geometry geometry_of(const at::TensorBase& tensor);
 
+// The same without gaps or overlap, with the dimensions in the same order.
+lower::Geometry dense_geometry_of(const at::TensorBase& tensor);
+
 // A tensor that holds `value`, or nothing yet.
 at::Tensor new_tensor(c10::DeviceIndex device, const lower::Geometry& geometry, engine::ValuePtr value = nullptr);
 

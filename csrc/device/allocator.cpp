@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "device/guard.h"
+#include "engine/rehearsal.h"
 #include "engine/runtime.h"
 
 namespace torchtpu::device {
@@ -19,7 +20,10 @@ constexpr uintptr_t kTag = uintptr_t{1} << 62;
 constexpr int kClassShift = 56;
 constexpr int kSmallestClass = 9;
 
-struct Allocation : Contents {
+// A rehearsal may be for a larger device than this one.
+constexpr int64_t kLargestPlaceholder = int64_t{1} << 44;
+
+struct Allocation : Contents, engine::Recycled<Allocation> {
   using Contents::Contents;
   size_t slot = 0;
   int size_class() const { return std::max(64 - std::countl_zero<uint64_t>(bytes() - 1), kSmallestClass); }
@@ -32,8 +36,9 @@ class Allocator final : public c10::DeviceAllocator {
   c10::DataPtr allocate_on(c10::DeviceIndex index, int64_t bytes) {
     const c10::Device device(c10::kPrivateUse1, index);
     const int64_t capacity = engine::capacity(index);
-    TORCH_CHECK_WITH(OutOfMemoryError, bytes >= 0 && bytes <= capacity, "tried to allocate ", bytes, " bytes on ",
-                     device, ", which has ", capacity);
+    TORCH_CHECK_WITH(OutOfMemoryError,
+                     bytes >= 0 && bytes <= (engine::is_rehearsing_without_data() ? kLargestPlaceholder : capacity),
+                     "tried to allocate ", bytes, " bytes on ", device, engine::describe_residents(index));
     if (bytes == 0) return {nullptr, device};
 
     auto* allocation = new Allocation(index, bytes);
@@ -54,6 +59,15 @@ class Allocator final : public c10::DeviceAllocator {
   }
 
   static void release(void* context);
+
+  void for_each(c10::function_ref<void(Contents&)> visit) {
+    const std::scoped_lock lock(mutex_);
+    for (const SizeClass& slots : classes_) {
+      for (Allocation* owner : slots.owners) {
+        if (owner) visit(*owner);
+      }
+    }
+  }
 
   Place find(const void* pointer) {
     const auto address = reinterpret_cast<uintptr_t>(pointer);
@@ -79,6 +93,11 @@ class Allocator final : public c10::DeviceAllocator {
       stats.allocated_bytes[0] = stats.active_bytes[0] = stats.reserved_bytes[0] = stats.requested_bytes[0] =
           usage.bytes;
     });
+    // The plugin also knows of padding and of programs' temporaries.
+    std::map<std::string, int64_t> plugin = plugin_stats(index);
+    c10::CachingAllocator::Stat& reserved = stats.reserved_bytes[0];
+    reserved.current = std::max(reserved.current, plugin["bytes_in_use"] + plugin["bytes_reserved"]);
+    reserved.peak = std::max({reserved.peak, reserved.current, plugin["peak_bytes_in_use"]});
     return stats;
   }
 
@@ -98,7 +117,8 @@ class Allocator final : public c10::DeviceAllocator {
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     const int64_t total = engine::capacity(index);
-    return {std::max<int64_t>(total - getDeviceStats(index).allocated_bytes[0].current, 0), total};
+    const int64_t used = std::max(getDeviceStats(index).allocated_bytes[0].current, plugin_stats(index)["bytes_in_use"]);
+    return {std::max<int64_t>(total - used, 0), total};
   }
 
  private:
@@ -109,6 +129,10 @@ class Allocator final : public c10::DeviceAllocator {
   struct Usage {
     c10::CachingAllocator::Stat count, bytes;
   };
+
+  static std::map<std::string, int64_t> plugin_stats(c10::DeviceIndex index) {
+    return engine::client().memory_stats(engine::client().devices()[index]);
+  }
 
   template <class Visit>
   void with_usage(c10::DeviceIndex index, const Visit& visit) {
@@ -164,6 +188,8 @@ void resize_storage(const c10::Storage& storage, int64_t bytes) {
   storage.set_data_ptr_noswap(std::move(resized));
   storage.set_nbytes(static_cast<size_t>(bytes));
 }
+
+void for_each_storage(c10::function_ref<void(Contents&)> visit) { allocator().for_each(visit); }
 
 Place locate(const void* address) { return allocator().find(address); }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Storage.h>
+#include <c10/util/FunctionRef.h>
 
 #include "device/contents.h"
 
@@ -11,6 +12,9 @@ c10::Storage new_storage(c10::DeviceIndex device, int64_t bytes);
 
 // Keeps the storage's identity and as much of its values as fits.
 void resize_storage(const c10::Storage& storage, int64_t bytes);
+
+// `visit` must make and free no storage.
+void for_each_storage(c10::function_ref<void(Contents&)> visit);
 
 // The contents that an address points into, and how many bytes in. PyTorch makes storages that borrow an address.
 struct Place {

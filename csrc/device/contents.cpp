@@ -76,6 +76,20 @@ void Contents::share(Contents& other) {
   if (!ranges_.empty() && ranges_.back().end() > bytes_) join(ranges_.back().geometry.dtype);
 }
 
+void Contents::save(std::vector<Saved>& all) {
+  const std::scoped_lock lock(mutex_);
+  saved_at_ = all.size();
+  all.push_back({ranges_, staged_});
+}
+
+void Contents::restore(const std::vector<Saved>& all) {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<size_t> place = std::exchange(saved_at_, std::nullopt);
+  if (!place || std::ranges::none_of(ranges_, [](const Range& range) { return range.value->is_placeholder; })) return;
+  ranges_ = all[*place].ranges;
+  staged_ = all[*place].staged;
+}
+
 void Contents::settle(const View& view) {
   if (!staged_) return;
   Geometry whole = view.geometry;

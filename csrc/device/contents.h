@@ -46,8 +46,16 @@ class Contents {
   // Takes on the values of `other` as far as they fit. Values are immutable, so nothing is copied.
   void share(Contents& other);
 
- private:
+  // What it holds now, so that `restore` can undo the placeholders of a rehearsal.
   using Ranges = c10::SmallVector<Range, 1>;
+  struct Saved {
+    Ranges ranges;
+    std::shared_ptr<const std::vector<std::byte>> staged;
+  };
+  void save(std::vector<Saved>& all);
+  void restore(const std::vector<Saved>& all);
+
+ private:
   void settle(const View& view);
   Range* find_around(const View& view);
   Range& join(ir::DType dtype);
@@ -58,6 +66,7 @@ class Contents {
   Ranges ranges_;  // In order.
   lower::Geometry natural_;
   std::shared_ptr<const std::vector<std::byte>> staged_;
+  std::optional<size_t> saved_at_;
 };
 
 }  // namespace torchtpu::device

@@ -9,6 +9,7 @@
 #include "device/access.h"
 #include "device/scope.h"
 #include "engine/queue.h"
+#include "engine/rehearsal.h"
 #include "engine/transfer.h"
 
 namespace torchtpu::device {
@@ -18,9 +19,15 @@ using at::Tensor;
 
 std::span<std::byte> bytes_of(const Tensor& host) { return {static_cast<std::byte*>(host.data_ptr()), host.nbytes()}; }
 
+void download(const engine::ValuePtr& value, const Tensor& host) {
+  engine::Queue::of(value->device).download(value, bytes_of(host));
+  if (engine::rehearsing) interpreter().observe(value->is_placeholder ? "placeholder read" : "read");
+  report_notices();
+}
+
 Tensor download(const engine::ValuePtr& value) {
   Tensor host(at::detail::empty_cpu(value->type.shape, value->type.dtype));
-  engine::Queue::of(value->device).download(value, bytes_of(host));
+  download(value, host);
   return host;
 }
 
@@ -36,7 +43,7 @@ void copy_to_host(const Tensor& source, const Tensor& target) {
   const bool is_plain = !source.is_conj() && !source.is_neg() && !target.is_conj() && !target.is_neg();
   if (range && is_plain && range->geometry.matches(view.geometry) && range->value->type == geometry_of(target).type() &&
       target.is_contiguous()) {
-    engine::Queue::of(contents.device()).download(range->value, bytes_of(target));
+    download(range->value, target);
   } else {
     target.copy_(to_host(source));
   }

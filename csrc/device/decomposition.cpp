@@ -21,12 +21,6 @@ std::vector<at::Tensor> decompose(const Implementation& implementation, const st
   return implementation.decomposition(stack);
 }
 
-Geometry dense(const at::Tensor& tensor) {
-  Geometry geometry = geometry_of(tensor);
-  geometry.strides = geometry.dense_strides();
-  return geometry;
-}
-
 struct Placeholder {
   size_t operand;
   at::Tensor tensor;
@@ -42,9 +36,9 @@ lower::Lowered trace(engine::Trace& recorder, const Implementation& implementati
     stack.push_back(map_tensors(*argument, [&](const at::Tensor& tensor) {
       const size_t index = operand++;
       if (!is_tpu(tensor)) return tensor;
-      if (tensor.numel() == 0) return new_tensor(device, dense(tensor));
+      if (tensor.numel() == 0) return new_tensor(device, dense_geometry_of(tensor));
       const engine::ValuePtr value = recorder.placeholder(geometry_of(tensor).type(), device);
-      return placeholders.emplace_back(index, new_tensor(device, dense(tensor), value), value).tensor;
+      return placeholders.emplace_back(index, new_tensor(device, dense_geometry_of(tensor), value), value).tensor;
     }));
   }
 
@@ -55,7 +49,7 @@ lower::Lowered trace(engine::Trace& recorder, const Implementation& implementati
     std::optional<Geometry>& geometry = lowered.outputs.emplace_back();
     if (!output.defined()) continue;
     if (!is_tpu(output)) engine::Trace::forbid();
-    geometry = dense(output);
+    geometry = dense_geometry_of(output);
     if (index < expectation.outputs.size() && expectation.outputs[index].sizes == geometry->sizes) {
       geometry = expectation.outputs[index];
     }
@@ -109,7 +103,7 @@ std::vector<at::Tensor> run_decomposition(const Implementation& implementation, 
   });
   for (at::Tensor& output : outputs) {
     if (is_tpu(output))
-      output = new_tensor(output.device().index(), dense(output), output.numel() > 0 ? read(output) : nullptr);
+      output = new_tensor(output.device().index(), dense_geometry_of(output), output.numel() > 0 ? read(output) : nullptr);
   }
   return outputs;
 }

@@ -13,6 +13,7 @@
 #include "device/guard.h"
 #include "device/implementation.h"
 #include "device/scope.h"
+#include "engine/rehearsal.h"
 #include "engine/trace.h"
 
 namespace torchtpu::device {
@@ -36,6 +37,7 @@ void announce(const c10::OperatorHandle& op) {
   TORCH_CHECK(!fallback_is_error, name,
               " has no kernel for the tpu device, and TORCH_TPU_FALLBACK=error forbids running",
               " it on the CPU\n  issued at ", *user_line());
+  if (engine::rehearsing) interpreter().observe(name);
   std::unique_lock lock(record().mutex);
   ++record().counts[name];
   if (!record().warned.insert(name).second) return;

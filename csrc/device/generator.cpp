@@ -73,6 +73,9 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
 }
 
 Draw draw(const std::optional<at::Generator>& generator, c10::DeviceIndex device) {
+  // A graph draws from the device's own generator each time that it is called.
+  const engine::Trace* trace = engine::Trace::current();
+  if (trace && trace->kind() == engine::Trace::Kind::Graph && !generator) return {};
   engine::Trace::forbid();
   auto* source = at::get_generator_or_default<Generator>(generator, default_generator(device));
   const std::scoped_lock lock(source->mutex_);

@@ -3,57 +3,25 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 
+#include <set>
+
 #include "device/access.h"
+#include "device/call.h"
 #include "device/decomposition.h"
 #include "device/expectation.h"
 #include "device/fallback.h"
-#include "device/generator.h"
 #include "device/indices.h"
 #include "device/lowering.h"
 #include "device/scope.h"
-#include "engine/queue.h"
 #include "engine/runtime.h"
-#include "engine/trace.h"
-#include "ir/literal.h"
 
 namespace torchtpu::device {
 namespace {
 
-c10::SmallVector<uint64_t, 2> slot_values(const lower::Lowered& lowered, const Signature& signature) {
-  using Kind = lower::SlotSource::Kind;
-  for (const lower::Requirement& requirement : lowered.requirements) {
-    std::vector<c10::Scalar> numbers;
-    for (const size_t operand : requirement.operands) numbers.push_back(host_number(*signature.operands[operand]));
-    requirement.check(numbers);
-  }
-  c10::SmallVector<uint64_t, 2> values;
-  Draw state{};
-  for (const lower::SlotSource& source : lowered.slots) {
-    const ir::DType dtype = lowered.function->slots()[values.size()].dtype;
-    if (source.kind == Kind::Seed) state = draw(signature.generator, signature.device);
-    if (source.kind == Kind::Seed || source.kind == Kind::Offset) {
-      values.push_back(source.kind == Kind::Seed ? state.seed : state.offset);
-      continue;
-    }
-    const c10::Scalar number = host_number(*signature.operands[source.operand]);
-    if (source.must_fit) ir::check_fits(number, *source.must_fit);
-    values.push_back(ir::encode(source.kind == Kind::Imaginary ? number.toComplexDouble().imag() : number, dtype));
-  }
-  return values;
-}
-
-engine::ValueList record(const lower::Lowered& lowered, const Signature& signature, const char* name) {
-  const bool has_checks = !lowered.function->checks().empty();
-  engine::Call call{.function = lowered.function, .scalars = slot_values(lowered, signature), .site = {name}};
-  if (!has_checks && lowered.function->results().empty()) return {};
-  if (has_checks) call.site.line = user_line();
-  for (const size_t operand : lowered.inputs) call.inputs.push_back(read(signature.operands[operand]->toTensor()));
-  engine::ValueList values = engine::record(signature.device, std::move(call));
-  // In Debug mode a failed check raises before anything is written.
-  if (has_checks && engine::mode == engine::Mode::Debug && !engine::Trace::current()) {
-    engine::Queue::of(signature.device).synchronize();
-  }
-  return values;
+// The CPU's kernels for these read as they write, and so refuse an out= tensor that shares memory with an input.
+bool needs_own_memory(const std::string& name) {
+  static const std::set<std::string> kNames{"cat", "gather", "index", "index_select", "kthvalue", "masked_select", "take"};
+  return kNames.contains(name);
 }
 
 }  // namespace
@@ -67,6 +35,7 @@ Kernel::Kernel(const Implementation& implementation, const c10::FunctionSchema& 
         continue;
       targets_.push_back(i);
       resizes_ = arguments[i].is_out();
+      needs_own_memory_ = resizes_ && needs_own_memory(implementation.name);
     }
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -128,12 +97,11 @@ Kernel::Results Kernel::compute(const lower::Lowered& lowered, const Arguments& 
   }
   if (!lowered.function) return results;
 
-  engine::ValueList values = record(lowered, signature, implementation_.name.c_str());
+  engine::ValueList values = call(lowered, signature, implementation_.name.c_str());
   engine::ValuePtr* next = values.begin();
   for (Result& result : results) {
     if (result.geometry && result.geometry->numel() > 0) result.value = std::move(*next++);
   }
-  for (const size_t operand : lowered.assigned) write(signature.operands[operand]->toTensor(), std::move(*next++));
   return results;
 }
 
@@ -149,9 +117,11 @@ void Kernel::check_target(const at::Tensor& target, const lower::Geometry& resul
               "(): result type ", result.dtype, " can't be cast to the desired output type ", target.scalar_type());
   if (rule && rule->allows_overlap) return;
   at::assert_no_internal_overlap(target);
-  if (!implementation_.is_pointwise) return;
+  if (!implementation_.is_pointwise && !needs_own_memory_) return;
   for (const c10::IValue* operand : signature.operands) {
-    if (operand->isTensor()) at::assert_no_partial_overlap(target, operand->toTensor());
+    if (!operand->isTensor()) continue;
+    at::assert_no_partial_overlap(target, operand->toTensor());
+    if (needs_own_memory_) at::assert_no_overlap(target, operand->toTensor());
   }
 }
 

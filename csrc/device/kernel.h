@@ -31,6 +31,7 @@ class Kernel final : public c10::OperatorKernel {
   const Implementation& implementation_;
   c10::SmallVector<size_t, 2> targets_;  // The argument that each output is written to, if the form has such.
   bool resizes_ = false;
+  bool needs_own_memory_ = false;
   std::optional<size_t> dtype_argument_;  // One that defaults to the target's dtype.
   std::optional<size_t> indices_argument_;
 };

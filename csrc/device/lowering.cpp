@@ -74,7 +74,7 @@ lower::Lowered run_rule(const Implementation& implementation, const Arguments& a
                         lower::Expectation expectation) {
   try {
     lower::Context context(describe_operands(implementation, arguments, signature), std::move(expectation),
-                           signature.precision);
+                           signature.precision, signature.is_derived_by_autograd);
     const lower::Outputs outputs = implementation.rule->lower(describe_arguments(arguments, signature, context));
     return std::move(context).finish(outputs);
   } catch (const c10::Error& error) {

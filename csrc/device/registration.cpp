@@ -6,9 +6,8 @@
 #include <map>
 #include <sstream>
 
-#include "device/access.h"
+#include "device/foreach.h"
 #include "device/kernel.h"
-#include "device/scope.h"
 
 namespace torchtpu::device {
 namespace {
@@ -75,13 +74,17 @@ std::string familiar_name(std::string name) {
   return name;
 }
 
+std::deque<Implementation>& implementations() {
+  static auto& all = *new std::deque<Implementation>;
+  return all;
+}
+
 void install_forms(const OperatorHandle& op, const lower::Rule* rule, Decomposition decomposition) {
-  static auto& implementations = *new std::deque<Implementation>;
   const std::string base = op.schema().name().substr(op.schema().name().find("::") + 2);
   const bool is_pointwise =
       rule ? rule->is_pointwise : op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded);
   Implementation& implementation =
-      implementations.emplace_back(op, familiar_name(base), rule, std::move(decomposition), is_pointwise);
+      implementations().emplace_back(op, familiar_name(base), rule, std::move(decomposition), is_pointwise);
   const auto install_form = [&](const OperatorHandle& form) {
     install(form, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(implementation, form.schema())));
   };
@@ -114,15 +117,15 @@ void install_rule(const lower::Rule& rule, const std::string& name) {
   TORCH_INTERNAL_ASSERT(found, "no op matches the lowering of ", name);
 }
 
-// PyTorch's generic foreach kernels call the op on each tensor. Run as one op, they are one launch in every mode.
-void run_foreach(const OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto run = [&] { op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack); };
-  for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
-    if (!argument.isTensorList() || argument.toListRef().empty()) continue;
-    const at::Tensor& first = argument.toListRef()[0].toTensor();
-    if (is_tpu(first)) return run_as_op(first.device().index(), first.requires_grad(), run);
+// "_foreach_add_" applies "add" to each tensor.
+void install_foreach(const std::string& name, const OperatorHandle& op) {
+  std::string base = name.substr(std::size("_foreach_") - 1);
+  if (base.ends_with('_')) base.pop_back();
+  std::vector<const Implementation*> candidates;
+  for (const Implementation& implementation : implementations()) {
+    if (count_outs(op) == 0 && implementation.op.schema().name() == "aten::" + base) candidates.push_back(&implementation);
   }
-  run();
+  install(op, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ForeachKernel>(op, candidates)));
 }
 
 }  // namespace
@@ -138,7 +141,7 @@ void register_lowerings() {
   }
   for (const auto& [name, op] : overloads()) {
     if (name.starts_with("_foreach_") && op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)) {
-      install(op, torch::CppFunction::makeFromBoxedFunction<&run_foreach>());
+      install_foreach(name, op);
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <future>
 
 #include "engine/queue.h"
+#include "engine/rehearsal.h"
 #include "engine/runtime.h"
 #include "engine/trace.h"
 
@@ -20,24 +21,45 @@ namespace {
 
 thread_local bool inside_op = false;
 
+engine::Phase current_phase(bool tracks_gradient) {
+  using engine::Phase;
+  if (torch::autograd::get_current_graph_task_id() >= 0) {
+    return c10::GradMode::is_enabled() ? Phase::Recompute : Phase::Backward;
+  }
+  return tracks_gradient && c10::GradMode::is_enabled() ? Phase::Forward : Phase::Other;
+}
+
 }  // namespace
 
 void run_as_op(c10::DeviceIndex device, bool tracks_gradient, c10::function_ref<void()> body) {
   if (inside_op || engine::Trace::current()) return body();
   engine::Queue& queue = engine::Queue::of(device);
-  using engine::Phase;
-  const bool is_backward = torch::autograd::get_current_graph_task_id() >= 0;
-  queue.begin_op(is_backward                                      ? Phase::Backward
-                 : tracks_gradient && c10::GradMode::is_enabled() ? Phase::Forward
-                                                                  : Phase::Other);
+  const engine::Phase phase = current_phase(tracks_gradient);
+  ir::Origin origin = engine::rehearsing ? std::make_shared<std::string>(interpreter().observe("op")) : nullptr;
+  queue.begin_op(phase);
   {
     inside_op = true;
-    const auto leave = c10::make_scope_exit([] { inside_op = false; });
+    engine::Setting& setting = engine::setting();
+    setting = {phase, std::move(origin)};
+    const auto leave = c10::make_scope_exit([&] {
+      inside_op = false;
+      setting = {};
+    });
     body();
   }
   const engine::Mode mode = engine::mode;
   if (mode == engine::Mode::Strict) queue.flush();
   if (mode == engine::Mode::Debug) queue.synchronize();
+  report_notices();
+}
+
+std::shared_ptr<const std::string> user_line() {
+  const ir::Origin& known = engine::setting().line;
+  return known ? known : std::make_shared<const std::string>(interpreter().find_line());
+}
+
+void report_notices() {
+  for (const std::string& text : engine::take_notices()) interpreter().warn(text + "\n  at " + *user_line());
 }
 
 void run_with_plain_dispatch(c10::function_ref<void()> body) {

@@ -21,11 +21,15 @@ void run_with_plain_dispatch(c10::function_ref<void()> body);
 struct Interpreter {
   std::function<std::string()> find_line;  // "train.py:41"
   std::function<void(const std::string&)> warn;
+  // Only in a rehearsal. The events are "op", which is answered with the op's origin, "read", "placeholder read" and
+  // the name of an op that falls back.
+  std::function<std::string(const std::string& event)> observe;
 };
 Interpreter& interpreter();
 
-inline std::shared_ptr<const std::string> user_line() {
-  return std::make_shared<const std::string>(interpreter().find_line());
-}
+std::shared_ptr<const std::string> user_line();
+
+// Warns of what the engine has had to say.
+void report_notices();
 
 }  // namespace torchtpu::device

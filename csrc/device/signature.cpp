@@ -6,7 +6,9 @@
 #include <bit>
 
 #include "device/access.h"
+#include "device/formula.h"
 #include "device/guard.h"
+#include "engine/runtime.h"
 
 namespace torchtpu::device {
 namespace {
@@ -25,11 +27,25 @@ ir::Precision current_precision() {
 }  // namespace
 
 Signature::Signature(const Implementation& implementation, const Arguments& arguments)
-    : precision(current_precision()), implementation_(implementation) {
+    : precision(current_precision()),
+      name_(implementation.name.c_str()),
+      takes_host_tensors_as_data_(implementation.rule != nullptr) {
   hash.add(reinterpret_cast<uintptr_t>(&implementation)).add(c10::get_default_dtype_as_scalartype()).add(precision);
+  if (implementation.rule && implementation.rule->asks_for_autograd) {
+    is_derived_by_autograd = is_in_formula_of(implementation.name);
+    hash.add(is_derived_by_autograd);
+  }
   for (size_t i = 0; i < arguments.size(); ++i)
     add(*arguments[i], implementation.rule && implementation.rule->is_operand[i]);
   if (device < 0) device = current_device();
+}
+
+Signature::Signature(const Arguments& arguments)
+    : precision(current_precision()), name_("a compiled graph"), takes_host_tensors_as_data_(true) {
+  hash.add(c10::get_default_dtype_as_scalartype()).add(precision).add(engine::targets_tpu.load());
+  for (const c10::IValue* argument : arguments) add(*argument, false);
+  if (device < 0) device = current_device();
+  hash.add(device);
 }
 
 void Signature::add(const c10::IValue& value, bool as_operand) {
@@ -42,7 +58,7 @@ void Signature::add(const c10::IValue& value, bool as_operand) {
     add_number(value.toScalar());
   } else if (value.isList()) {
     hash.add(Kind::List).add(value.toListRef().size());
-    for (const c10::IValue& item : value.toListRef()) add(item, false);
+    for (const c10::IValue& item : value.toListRef()) add(item, as_operand);
   } else if (value.isString()) {
     hash.add(Kind::Text).add(value.toStringView());
   } else {
@@ -61,12 +77,12 @@ void Signature::add_tensor(const c10::IValue& value) {
     hash.add(Kind::DeviceTensor).add(tensor.scalar_type()).add(tensor.sizes()).add(tensor.strides());
     return;
   }
-  TORCH_CHECK(tensor.is_cpu() && tensor.dim() == 0, implementation_.name,
+  TORCH_CHECK(tensor.is_cpu() && tensor.dim() == 0, name_,
               "(): Expected all tensors to be on the same device, but found at least two devices, ",
               device < 0 ? "tpu" : c10::str("tpu:", int{device}), " and ", tensor.device());
   hash.add(Kind::HostTensor).add(tensor.scalar_type()).add(tensor.unsafeGetTensorImpl()->is_wrapped_number());
   // A decomposition may branch on the value.
-  if (!implementation_.rule) add_number(host_number(value));
+  if (!takes_host_tensors_as_data_) add_number(host_number(value));
 }
 
 void Signature::add_number(const c10::Scalar& number) {

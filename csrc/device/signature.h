@@ -9,10 +9,14 @@ namespace torchtpu::device {
 struct Signature {
   Signature(const Implementation& implementation, const Arguments& arguments);
 
+  // Of a compiled graph, which takes CPU tensors as data and numbers as constants.
+  explicit Signature(const Arguments& arguments);
+
   ir::Hash hash;
   Arguments operands;  // The tensors, and the numbers that the lowering takes as data.
   c10::DeviceIndex device = -1;
   bool tracks_gradient = false;
+  bool is_derived_by_autograd = false;  // Found out only for the lowerings that ask.
   std::optional<at::Generator> generator;
   ir::Precision precision;
 
@@ -21,7 +25,8 @@ struct Signature {
   void add_tensor(const c10::IValue& value);
   void add_number(const c10::Scalar& number);
 
-  const Implementation& implementation_;
+  const char* name_;
+  bool takes_host_tensors_as_data_;
 };
 
 // The value of an operand that is a number or a CPU tensor.

@@ -1,63 +1,172 @@
 #include "engine/compiler.h"
 
+#include <c10/util/Exception.h>
+#include <sched.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
+#include <condition_variable>
+#include <cstdio>
 #include <cstdlib>
-#include <filesystem>
 #include <fstream>
+#include <thread>
 
-#include "engine/link.h"
-#include "engine/lru.h"
 #include "engine/runtime.h"
-#include "ir/printer.h"
+#include "pjrt/compile_options.h"
 
 namespace torchtpu::engine {
 namespace {
 
-// Each executable of the CPU plugin takes several memory mappings, and Linux allows a process 65,530.
-constexpr size_t kCachedPrograms = 2048;
+using Clock = std::chrono::steady_clock;
 
-void dump(const std::string& text) {
+constexpr std::chrono::seconds kWorthTelling{2};
+
+// A large compile takes several GB.
+constexpr int kMostThreads = 16;
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+struct Pool {
+  std::mutex mutex;
+  std::condition_variable changed;
+  int threads = 0;
+  int free_turns = std::clamp(usable_cores(), 2, kMostThreads);
+  std::shared_ptr<const Stores> stores = std::make_shared<Stores>();
+  std::atomic<void (*)()> callback{nullptr};
+
+  template <class Ready, class Change>
+  void when(const Ready& ready, const Change& change) {
+    std::unique_lock lock(mutex);
+    changed.wait(lock, ready);
+    change();
+    changed.notify_all();
+  }
+
+  template <class Change>
+  void now(const Change& change) {
+    when([] { return true; }, change);
+  }
+};
+
+Pool& pool() {
+  static auto& instance = *new Pool;
+  return instance;
+}
+
+void dump(const std::string& text, const ir::Hash& name) {
   const char* folder = std::getenv("TORCH_TPU_DUMP_DIR");
   if (!folder || !*folder) return;
   static std::atomic<int> count{0};
-  std::string name = std::to_string(100000 + count++).substr(1);
-  name += c10::str('-', std::hex, ir::Hash().add(text).low, ".mlir");
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
-  std::ofstream file(std::filesystem::path(folder) / name);
-  if (!(file << text << std::flush)) {
-    TORCH_WARN_ONCE("cannot write programs to TORCH_TPU_DUMP_DIR=", folder);
+  const std::string number = std::to_string(100000 + count++).substr(1);
+  std::ofstream file(std::filesystem::path(folder) / (number + '-' + spell(name).substr(0, 16) + ".mlir"));
+  static std::atomic_flag warned;
+  if (!(file << text << std::flush) && !warned.test_and_set()) {
+    post_notice(c10::str("cannot write programs to TORCH_TPU_DUMP_DIR=", folder));
   }
 }
 
-Program compile(const Plan& plan, std::vector<bool> baked) {
-  const auto start = std::chrono::steady_clock::now();
-  const std::string text = ir::print(*link(plan, baked), plan.donations);
-  dump(text);
-  pjrt::Executable executable = client().compile(text);
+pjrt::Executable run_compiler(const std::string& text, size_t primitives) {
+  const Clock::time_point start = Clock::now();
+  auto work = std::async(isatty(STDERR_FILENO) ? std::launch::async : std::launch::deferred,
+                         [&] { return client().compile(text); });
+  const bool is_long = work.wait_for(kWorthTelling) == std::future_status::timeout;
+  if (is_long) std::fprintf(stderr, "torchtpu: compiling a program of %zu operations...\n", primitives);
+  pjrt::Executable executable = work.get();
+  const std::chrono::nanoseconds taken = Clock::now() - start;
+  if (is_long) std::fprintf(stderr, "torchtpu: compiled it in %.0f s\n", std::chrono::duration<double>(taken).count());
   ++counters.compiles;
-  counters.compile_nanoseconds += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  counters.compile_nanoseconds += taken.count();
+  return executable;
+}
 
-  const pjrt::Footprint footprint = executable.footprint().value_or(pjrt::Footprint{});
-  const bool takes_scalars = std::ranges::count(baked, false) > 0;
-  return {std::move(executable), std::move(baked), plan.scalars, takes_scalars,
-          footprint.arguments + footprint.results + footprint.temporaries};
+pjrt::Executable load(const Store& store, const ir::Hash& name) {
+  const std::optional<std::string> serialized = store.read(name);
+  if (!serialized) return {};
+  try {
+    pjrt::Executable executable = client().load(*serialized);
+    ++counters.loads;
+    ++counters.cache_hits;
+    return executable;
+  } catch (const pjrt::Error&) {
+    return {};
+  }
+}
+
+void keep(const Store& cache, const ir::Hash& name, const pjrt::Executable& executable) {
+  try {
+    cache.write(name, executable.binary().serialize());
+    cache.trim();
+  } catch (const std::exception& error) {
+    static std::atomic_flag warned;
+    if (warned.test_and_set()) return;
+    post_notice(c10::str("cannot keep compiled programs in ", cache.folder().string(), ": ", error.what(),
+                         ". Later runs will compile again; TORCH_TPU_CACHE_DIR can name another folder"));
+  }
+}
+
+pjrt::Executable obtain(const std::string& text, const ir::Hash& name, size_t primitives, const Stores& stores) {
+  for (const Store& bundle : stores.bundles) {
+    if (!bundle.has(name)) continue;
+    if (pjrt::Executable found = load(bundle, name)) return found;
+    post_notice(c10::str("the program ", spell(name), " of the bundle ", bundle.folder().string(),
+                         " is damaged or cannot be loaded, and is compiled afresh"));
+  }
+  if (!stores.cache) return run_compiler(text, primitives);
+  if (pjrt::Executable found = load(*stores.cache, name)) return found;
+  const Store::Claim claim = stores.cache->claim(name);
+  if (pjrt::Executable found = load(*stores.cache, name)) return found;
+  pjrt::Executable executable = run_compiler(text, primitives);
+  keep(*stores.cache, name, executable);
+  return executable;
 }
 
 }  // namespace
 
-std::shared_ptr<const Program> program_for(const Plan& plan) {
-  static auto& cache = *new Lru<Program>(kCachedPrograms);
-  auto known = cache.find(plan.key);
-  // An offset stays a constant for as long as this program has only seen it with one value.
-  std::vector<bool> baked(plan.slots.size());
-  for (size_t i = 0; i < baked.size(); ++i) {
-    baked[i] = known ? known->baked[i] && known->scalars[i] == plan.scalars[i] : plan.slots[i].is_offset;
+ir::Hash program_name(std::string_view text) { return ir::Hash().add(text).add(pjrt::compile_options(false)).add(pjrt::compile_options(true)); }
+
+Compilation compile(std::string text, size_t primitives) {
+  const ir::Hash name = program_name(text);
+  dump(text, name);
+  std::shared_ptr<const Stores> stores;
+  pool().now([&] { stores = pool().stores; });
+  if (stores->reports_misses && std::ranges::none_of(stores->bundles, [&](const Store& s) { return s.has(name); })) {
+    post_notice(c10::str("the bundle lacks a program of ", primitives, " operations (", spell(name), ")"));
   }
-  if (!known || known->baked != baked) return cache.put(plan.key, compile(plan, std::move(baked)));
-  ++counters.cache_hits;
-  return known;
+
+  std::packaged_task<Compiled()> task([text = std::move(text), name, primitives, stores] {
+    pjrt::Executable executable = obtain(text, name, primitives, *stores);
+    const pjrt::Footprint footprint = executable.binary().footprint().value_or(pjrt::Footprint{});
+    return Compiled{std::move(executable), footprint};
+  });
+  Compilation compilation = task.get_future();
+  // The count rises under the lock, so the thread cannot lower it first.
+  pool().now([&] {
+    std::thread([task = std::move(task)]() mutable {
+      pool().when([] { return pool().free_turns > 0; }, [] { --pool().free_turns; });
+      std::exchange(task, {})();
+      pool().now([] { ++pool().free_turns; });
+      if (const auto callback = pool().callback.load()) callback();
+      pool().now([] { --pool().threads; });
+    }).detach();
+    ++pool().threads;
+  });
+  return compilation;
+}
+
+void after_each_compile(void (*callback)()) { pool().callback = callback; }
+
+void join_compiles() {
+  pool().when([] { return pool().threads == 0; }, [] {});
+}
+
+void set_stores(Stores stores) {
+  pool().now([&] { pool().stores = std::make_shared<const Stores>(std::move(stores)); });
 }
 
 }  // namespace torchtpu::engine

@@ -1,8 +1,9 @@
 #include "engine/launch.h"
 
+#include <c10/core/Allocator.h>
 #include <c10/util/StringUtil.h>
 
-#include "engine/compiler.h"
+#include "engine/rehearsal.h"
 #include "engine/runtime.h"
 #include "engine/transfer.h"
 
@@ -27,49 +28,64 @@ namespace {
 
 }  // namespace
 
-Launch::Launch(c10::DeviceIndex device, const Plan& plan) {
-  const auto program = program_for(plan);
+Launch::Launch(c10::DeviceIndex device, const Plan& plan, const Program& program) : device_(device) {
+  const Compiled& compiled = program.compilation.get();
   // A launch that runs out of memory midway loses all its outputs and donated inputs, so refuse a hopeless one here.
-  if (program->bytes > capacity(device)) {
+  int64_t needed = compiled.footprint.results + compiled.footprint.temporaries;
+  for (const int64_t input : plan.kept) needed += plan.inputs[input]->type.bytes();
+  if (needed > capacity(device) - resident_bytes(device) && !is_rehearsing_without_data()) {
     throw pjrt::Error(PJRT_Error_Code_RESOURCE_EXHAUSTED,
-                      c10::str("it needs ", program->bytes, " bytes, and the device has ", capacity(device)));
+                      c10::str("it needs ", c10::CachingAllocator::format_size(needed), " more"));
   }
 
   std::vector<PJRT_Buffer*> arguments;
   arguments.reserve(plan.inputs.size() + 1);
   for (const Value* input : plan.inputs) arguments.push_back(input->buffer.get());
   pjrt::Buffer scalars;
-  if (program->takes_scalars) {
+  if (program.takes_scalars) {
     const std::vector<uint32_t> words = pack(plan);
     scalars = upload_buffer(device, {ir::DType::UInt32, {std::ssize(words)}}, words.data());
     arguments.push_back(scalars.get());
   }
 
-  auto run = program->executable.launch(client().devices()[device], arguments, plan.outputs.size() + plan.has_checks);
+  auto run = compiled.executable.launch(client().devices()[device], arguments, plan.outputs.size() + plan.has_checks,
+                                        plan.kept);
   ++counters.launches;
+  ++program.launches;
   done_ = std::move(run.done);
-  for (size_t i = 0; i < plan.outputs.size(); ++i) plan.outputs[i]->buffer = std::move(run.results[i]);
+  for (size_t i = 0; i < plan.outputs.size(); ++i) plan.outputs[i]->settle(std::move(run.results[i]), plan.makers[i]);
   if (!plan.has_checks) return;
   for (const Call* call : plan.calls) {
-    if (!call->function->checks().empty()) checked_.emplace_back(call->function, call->site);
+    if (!call->function->checks().empty()) checked_.push_back({call->function, call->site, call->ignores_checks});
   }
-  report_arrived_ = run.results.back().download(std::as_writable_bytes(std::span(report_)), 1);
+  try {
+    report_arrived_ = run.results.back().download(std::as_writable_bytes(std::span(report_)), 1);
+  } catch (const pjrt::Error&) {
+    unread_ = std::current_exception();
+  }
 }
 
 // The plugin writes into `report_` until the event is ready.
 Launch::~Launch() {
-  if (report_arrived_ && !pjrt::in_forked_child() && !report_arrived_.is_ready()) outcome();
+  if (report_arrived_ && !pjrt::in_forked_child()) outcome();
 }
 
-bool Launch::is_done() const { return done_.is_ready() && (!report_arrived_ || report_arrived_.is_ready()); }
+bool Launch::is_done() const {
+  try {
+    return done_.is_ready() && (!report_arrived_ || report_arrived_.is_ready());
+  } catch (const pjrt::Error&) {
+    return true;  // Waiting for it will tell more.
+  }
+}
 
 std::exception_ptr Launch::outcome() const {
   try {
     try {
       if (report_arrived_) report_arrived_.await();
       done_.await();
+      if (unread_) std::rethrow_exception(unread_);
     } catch (const pjrt::Error& error) {
-      raise(error, "a program failed on the tpu device, and the tensors that it computed are invalid");
+      raise(device_, error, "a program failed on the tpu device, and the tensors that it computed are invalid");
     }
     raise_failed_check();
     return nullptr;
@@ -81,8 +97,9 @@ std::exception_ptr Launch::outcome() const {
 void Launch::raise_failed_check() const {
   int64_t number = report_[0];
   if (number < 0) return;
-  for (const auto& [function, site] : checked_) {
+  for (const auto& [function, site, is_ignored] : checked_) {
     const std::vector<ir::Check>& checks = function->checks();
+    if (number < std::ssize(checks) && is_ignored) return;
     if (number < std::ssize(checks)) raise_check(checks[number], report_[1], site);
     number -= std::ssize(checks);
   }

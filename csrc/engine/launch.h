@@ -1,14 +1,16 @@
 // One program in flight, with what is needed to explain its failure.
 #pragma once
 
+#include "engine/catalog.h"
 #include "engine/link.h"
 
 namespace torchtpu::engine {
 
 class Launch {
  public:
-  // Compiles the plan if need be, starts it, and gives its outputs their buffers.
-  Launch(c10::DeviceIndex device, const Plan& plan);
+  // Waits for `program` to be compiled, starts it, and gives the plan's outputs their buffers. If it raises, nothing
+  // has been consumed.
+  Launch(c10::DeviceIndex device, const Plan& plan, const Program& program);
   ~Launch();
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
@@ -23,8 +25,16 @@ class Launch {
  private:
   void raise_failed_check() const;
 
+  struct Checked {
+    ir::FunctionPtr function;
+    Site site;
+    bool is_ignored;
+  };
+
+  c10::DeviceIndex device_;
   pjrt::Event done_;
-  std::vector<std::pair<ir::FunctionPtr, Site>> checked_;
+  std::vector<Checked> checked_;
+  std::exception_ptr unread_;  // Why the report of the checks could not be asked for.
   CheckReport report_{-1, 0};
   pjrt::Event report_arrived_;
 };

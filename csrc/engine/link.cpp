@@ -20,15 +20,54 @@ ir::Value unpack(ir::Value packed, int64_t position, DType dtype) {
 
 }  // namespace
 
-Inliner::Inliner(const std::vector<Value*>& inputs) {
-  for (const Value* input : inputs) values_[input] = builder_.parameter(input->type);
+void Inliner::add(std::span<const Call* const> calls, SlotMaker next_slot, CheckHandler on_check) {
+  const bool holds_back = recomputes(calls);
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const Call& call = *calls[i];
+    const ir::Origin& origin = call.site.origin;
+    builder_.set_origin(origin ? std::make_shared<std::string>(c10::str(call.site.op, '|', *origin)) : nullptr);
+    if (call.phase != Phase::Recompute) {
+      held_back_.clear();
+    } else if (holds_back && (i == 0 || calls[i - 1]->phase != Phase::Recompute)) {
+      hold_back(calls, i);
+    }
+    ir::Values slots;
+    for (size_t slot = 0; slot < call.scalars.size(); ++slot) slots.push_back(next_slot(call, slot));
+    ir::Values inputs;
+    for (const ValuePtr& input : call.inputs) {
+      inputs.push_back((held_back_.count(input.get()) ? held_back_ : values_).at(input.get()));
+    }
+    const ir::Values results = builder_.call(*call.function, inputs, slots, std::bind_front(on_check, std::cref(call)));
+    for (size_t k = 0; k < results.size(); ++k) {
+      values_[call.outputs[k].get()] = results[k];
+      if (call.phase == Phase::Backward) gradients_.push_back(call.outputs[k].get());
+    }
+  }
+  builder_.set_origin(nullptr);
 }
 
-void Inliner::add(const Call& call, const ir::Values& slots, const ir::Builder::CheckHandler& on_check) {
-  ir::Values inputs;
-  for (const ValuePtr& input : call.inputs) inputs.push_back(values_.at(input.get()));
-  const ir::Values results = builder_.call(*call.function, inputs, slots, on_check);
-  for (size_t i = 0; i < results.size(); ++i) values_[call.outputs[i].get()] = results[i];
+// XLA would merge a recomputation with the forward pass that it repeats, or run it early, and either keeps the
+// activations alive. So its inputs go through one barrier with the gradients that have been computed by then.
+void Inliner::hold_back(std::span<const Call* const> calls, size_t first) {
+  std::vector<const Value*> held;
+  ska::flat_hash_set<const Value*> read_later;
+  bool in_block = true;
+  for (const Call* call : calls.subspan(first)) {
+    in_block = in_block && call->phase == Phase::Recompute;
+    for (const ValuePtr& input : call->inputs) {
+      if (!values_.count(input.get()) || !read_later.insert(input.get()).second) continue;
+      if (in_block) held.push_back(input.get());
+    }
+  }
+  const size_t input_count = held.size();
+  if (input_count == 0) return;
+  for (const Value* gradient : std::exchange(gradients_, {})) {
+    if (read_later.count(gradient)) held.push_back(gradient);
+  }
+  ir::Values before;
+  for (const Value* value : held) before.push_back(values_.at(value));
+  const ir::Values after = ir::barrier(before);
+  for (size_t i = 0; i < held.size(); ++i) (i < input_count ? held_back_ : values_)[held[i]] = after[i];
 }
 
 ir::Values Inliner::lookup(const std::vector<Value*>& values) const {
@@ -39,6 +78,7 @@ ir::Values Inliner::lookup(const std::vector<Value*>& values) const {
 
 std::vector<uint32_t> pack(const Plan& plan) {
   std::vector<uint32_t> words;
+  words.reserve(2 * plan.slots.size());
   for (size_t i = 0; i < plan.slots.size(); ++i) {
     words.push_back(static_cast<uint32_t>(plan.scalars[i]));
     if (word_count(plan.slots[i]) == 2) words.push_back(static_cast<uint32_t>(plan.scalars[i] >> 32));
@@ -47,7 +87,11 @@ std::vector<uint32_t> pack(const Plan& plan) {
 }
 
 ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& baked) {
-  Inliner program(plan.inputs);
+  Inliner program;
+  for (const Value* input : plan.inputs) {
+    const ir::Type& type = input->type;
+    program.bind(input, reshape(program.builder().parameter({type.dtype, type.stored_shape()}), type.shape));
+  }
   ir::Value packed;
   if (std::ranges::count(baked, false) > 0)
     packed = program.builder().parameter({DType::UInt32, {std::ssize(pack(plan))}});
@@ -55,7 +99,7 @@ ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& baked) {
   int64_t checks = 0;
   ir::Value first_failed = ir::constant(DType::Long, -1);
   ir::Value offender = ir::constant(DType::Long, 0);
-  const auto on_check = [&](ir::Value failed, ir::Value number) {
+  const auto on_check = [&](const Call& /*call*/, ir::Value failed, ir::Value number, const ir::Check& /*check*/) {
     const ir::Value is_first = failed & (first_failed < 0);
     offender = select(is_first, number, offender);
     first_failed = select(is_first, checks++, first_failed);
@@ -63,18 +107,18 @@ ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& baked) {
 
   size_t next = 0;
   int64_t position = 0;
-  for (const Call* call : plan.calls) {
-    ir::Values slots;
-    for (const ir::Slot& slot : call->function->slots()) {
-      slots.push_back(baked[next] ? ir::constant_bits(slot.dtype, plan.scalars[next])
-                                  : unpack(packed, position, slot.dtype));
-      ++next;
-      position += word_count(slot);
-    }
-    program.add(*call, slots, on_check);
-  }
+  const auto next_slot = [&](const Call& /*call*/, size_t /*index*/) {
+    const ir::Slot& slot = plan.slots[next];
+    const ir::Value value =
+        baked[next] ? ir::constant_bits(slot.dtype, plan.scalars[next]) : unpack(packed, position, slot.dtype);
+    ++next;
+    position += word_count(slot);
+    return value;
+  };
+  program.add(plan.calls, next_slot, on_check);
 
   ir::Values results = program.lookup(plan.outputs);
+  for (ir::Value& result : results) result = reshape(result, result.type().stored_shape());
   if (plan.has_checks) results.push_back(ir::concatenate({reshape(first_failed, {1}), reshape(offender, {1})}, 0));
   return program.builder().finish(results);
 }

@@ -1,6 +1,7 @@
 // Joins a plan's calls into the one Function that is compiled, and packs the scalars that it takes.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <array>
@@ -13,14 +14,23 @@ namespace torchtpu::engine {
 // Inlines calls into a Function under construction, following the engine's values from one to the next.
 class Inliner {
  public:
-  explicit Inliner(const std::vector<Value*>& inputs);
-  void add(const Call& call, const ir::Values& slots, const ir::Builder::CheckHandler& on_check = {});
+  void bind(const Value* value, ir::Value as) { values_[value] = as; }
+
+  // `next_slot` gives the value of each slot of each call in turn. `on_check` gets their checks.
+  using SlotMaker = c10::function_ref<ir::Value(const Call&, size_t)>;
+  using CheckHandler = c10::function_ref<void(const Call&, ir::Value, ir::Value, const ir::Check&)>;
+  void add(std::span<const Call* const> calls, SlotMaker next_slot, CheckHandler on_check);
+
   ir::Values lookup(const std::vector<Value*>& values) const;
   ir::Builder& builder() { return builder_; }
 
  private:
+  void hold_back(std::span<const Call* const> calls, size_t first);
+
   ir::Builder builder_;
   ska::flat_hash_map<const Value*, ir::Value> values_;
+  ska::flat_hash_map<const Value*, ir::Value> held_back_;  // What the recomputation under way reads instead.
+  std::vector<const Value*> gradients_;                    // Made since the last recomputation.
 };
 
 // The plan's scalars as 32-bit words, for one upload.

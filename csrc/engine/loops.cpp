@@ -20,7 +20,7 @@ template <class Visit>
 void for_each_buffer(std::span<const Call> run, const Visit& visit) {
   for (const Call& call : run) {
     for (const ValuePtr& input : call.inputs) {
-      if (!input->is_pending()) visit(*input);
+      if (input->stage != Value::Stage::Pending) visit(*input);
     }
   }
 }

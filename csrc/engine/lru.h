@@ -23,32 +23,55 @@ class Lru {
     const auto found = index_.find(key);
     if (found == index_.end()) return nullptr;
     entries_.splice(entries_.begin(), entries_, found->second);
-    return found->second->second;
+    return found->second->item;
   }
 
-  Pointer put(const ir::Hash& key, T item) {
-    Pointer pointer = std::make_shared<const T>(std::move(item));
+  // The newest entry stays whatever it weighs.
+  Pointer put(const ir::Hash& key, Pointer item, size_t weight = 1) {
     const std::scoped_lock lock(mutex_);
-    if (const auto found = index_.find(key); found != index_.end()) entries_.erase(found->second);
-    entries_.emplace_front(key, pointer);
+    remove(key);
+    entries_.push_front({key, item, weight});
     index_[key] = entries_.begin();
-    if (entries_.size() > capacity_) {
-      index_.erase(entries_.back().first);
-      entries_.pop_back();
-    }
-    return pointer;
+    weight_ += weight;
+    while (weight_ > capacity_ && entries_.size() > 1) remove(entries_.back().key);
+    return item;
+  }
+
+  void erase(const ir::Hash& key) {
+    const std::scoped_lock lock(mutex_);
+    remove(key);
+  }
+
+  void clear() {
+    const std::scoped_lock lock(mutex_);
+    while (!entries_.empty()) remove(entries_.back().key);
   }
 
   // `make` runs outside the lock, so two threads may both run it.
   template <class Make>
   Pointer find_or_make(const ir::Hash& key, const Make& make) {
     Pointer found = find(key);
-    return found ? found : put(key, make());
+    return found ? found : put(key, std::make_shared<const T>(make()));
   }
 
  private:
-  using Entries = std::list<std::pair<ir::Hash, Pointer>>;
+  struct Entry {
+    ir::Hash key;
+    Pointer item;
+    size_t weight;
+  };
+  using Entries = std::list<Entry>;
+
+  void remove(ir::Hash key) {
+    const auto found = index_.find(key);
+    if (found == index_.end()) return;
+    weight_ -= found->second->weight;
+    entries_.erase(found->second);
+    index_.erase(found);
+  }
+
   const size_t capacity_;
+  size_t weight_ = 0;
   std::mutex mutex_;
   Entries entries_;
   ska::flat_hash_map<ir::Hash, typename Entries::iterator, ir::Hash::Bucket> index_;

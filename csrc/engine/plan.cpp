@@ -8,12 +8,15 @@
 namespace torchtpu::engine {
 namespace {
 
+using ir::Hash;
+
 // Below this, reusing an unrelated buffer saves less than the extra variants of the program would cost to compile.
 constexpr int64_t kWorthRecycling = 64 << 10;
 
 // Another thread may drop a reference at any time, but cannot gain one to a value that only the run refers to.
 bool is_held_outside(const Value& value) {
-  return c10::raw::intrusive_ptr::use_count(const_cast<Value*>(&value)) > value.notes.mentions;
+  return c10::raw::intrusive_ptr::use_count(const_cast<Value*>(&value)) >
+         value.notes.mentions + value.transient_references;
 }
 
 void count_mentions(std::span<Call> run) {
@@ -25,58 +28,129 @@ void count_mentions(std::span<Call> run) {
     for (const ValuePtr& input : call.inputs) {
       ++input->notes.mentions;
       if (!input->failure) continue;
-      for (const ValuePtr& output : call.outputs) output->failure = input->failure;
+      for (const ValuePtr& output : call.outputs) {
+        output->failure = input->failure;
+        output->stage = Value::Stage::Launched;
+      }
     }
   }
 }
 
+// To be asked of a run's calls from the last to the first.
+bool mark_if_live(const Call& call) {
+  if (std::ranges::any_of(call.inputs, [](const ValuePtr& input) { return input->failure != nullptr; })) return false;
+  const auto is_wanted = [](const ValuePtr& output) { return output->notes.needed || is_held_outside(*output); };
+  if (!call.must_check() && std::ranges::none_of(call.outputs, is_wanted)) return false;
+  for (const ValuePtr& input : call.inputs) input->notes.needed = true;
+  return true;
+}
+
 }  // namespace
 
-Plan::Plan(std::span<Call> run) {
+bool recomputes(std::span<const Call* const> calls) {
+  const auto count = std::ranges::count(calls, Phase::Recompute, &Call::phase);
+  return count > 0 && count < std::ssize(calls);
+}
+
+void drop_dead_calls(Calls& run) {
+  count_mentions(run);
+  for (Call& call : std::views::reverse(run)) {
+    if (!mark_if_live(call)) call.function.reset();
+  }
+  std::erase_if(run, [](const Call& call) { return !call.function; });
+}
+
+Plan::Plan(std::span<Call> run, bool donates) {
   count_mentions(run);
   find_live_calls(run);
   wire();
-  donate();
+  form.donations.assign(inputs.size(), -1);
+  if (donates) donate();
 }
 
 void Plan::find_live_calls(std::span<Call> run) {
+  calls.reserve(run.size());
   for (const Call& call : std::views::reverse(run)) {
-    if (std::ranges::any_of(call.inputs, [](const ValuePtr& input) { return input->failure != nullptr; })) continue;
-    const auto is_wanted = [](const ValuePtr& output) { return output->notes.needed || is_held_outside(*output); };
-    if (call.function->checks().empty() && std::ranges::none_of(call.outputs, is_wanted)) continue;
-    for (const ValuePtr& input : call.inputs) input->notes.needed = true;
-    calls.push_back(&call);
+    if (mark_if_live(call)) calls.push_back(&call);
   }
   std::ranges::reverse(calls);
 }
 
 void Plan::wire() {
   int32_t next = 0;
+  int32_t place = 0;
   for (const Call* call : calls) {
     const ir::Function& function = *call->function;
-    key.add(function.hash());
+    family.add(function.hash());
     for (const ValuePtr& input : call->inputs) {
       if (input->notes.number < 0) {
         input->notes.number = next++;
         inputs.push_back(input.get());
       }
-      key.add(input->notes.number);
+      family.add(input->notes.number);
     }
     for (const ValuePtr& output : call->outputs) {
       output->notes.number = next++;
-      const bool escapes = is_held_outside(*output);
-      if (escapes) outputs.push_back(output.get());
-      key.add(escapes);
+      if (is_held_outside(*output)) {
+        outputs.push_back(output.get());
+        makers.push_back(call->site.op);
+        form.outputs.push_back(place);
+      }
+      ++place;
     }
     slots.insert(slots.end(), function.slots().begin(), function.slots().end());
     scalars.insert(scalars.end(), call->scalars.begin(), call->scalars.end());
     has_checks = has_checks || !function.checks().empty();
   }
+  if (recomputes(calls)) {
+    for (const Call* call : calls) family.add(call->phase);
+  }
+  key = Hash(family).add(outputs.size());
+  for (const int32_t output : form.outputs) key.add(output);
+}
+
+Calls Plan::adopt(const Form& other) {
+  for (const Call* call : calls) {
+    for (const ValuePtr& result : call->outputs) result->notes.needed = false;
+  }
+  for (Value* output : outputs) output->notes.needed = true;
+
+  form = other;
+  outputs.clear();
+  makers.clear();
+  ska::flat_hash_set<const Value*> given;
+  int32_t place = 0;
+  for (const Call* call : calls) {
+    for (const ValuePtr& result : call->outputs) {
+      if (!std::ranges::binary_search(form.outputs, place++)) continue;
+      outputs.push_back(result.get());
+      makers.push_back(call->site.op);
+      given.insert(result.get());
+    }
+  }
+
+  Calls rest;
+  const auto is_missing = [&](const ValuePtr& result) { return result->notes.needed && !given.count(result.get()); };
+  for (const Call* call : std::views::reverse(calls)) {
+    if (std::ranges::none_of(call->outputs, is_missing)) continue;
+    for (const ValuePtr& input : call->inputs) input->notes.needed = true;
+    Call& copy = rest.emplace_back(*call);
+    copy.ignores_checks = true;
+    for (ValuePtr& result : copy.outputs) {
+      if (given.count(result.get())) result = c10::make_intrusive<Value>(result->type, result->device);
+    }
+  }
+  std::ranges::reverse(rest);
+
+  for (int64_t i = 0; i < std::ssize(inputs); ++i) {
+    if (form.donations[i] >= 0 && is_held_outside(*inputs[i])) kept.push_back(i);
+  }
+  return rest;
 }
 
 // An updated tensor's new value gets its old buffer. Any other pairing can force XLA to copy, so it comes second.
 void Plan::donate() {
-  donations.assign(inputs.size(), -1);
+  std::vector<int32_t>& donations = form.donations;
   ska::flat_hash_map<uint64_t, size_t> by_lineage;
   std::vector<size_t> large;
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -7,23 +7,42 @@
 
 namespace torchtpu::engine {
 
+// What programs made of the same calls can differ in.
+struct Form {
+  std::vector<int32_t> outputs;    // Places among the results of all the calls, in order.
+  std::vector<int32_t> donations;  // For each input, the output that takes over its buffer, or -1.
+};
+
+// It points into its run, and holds only until another plan is made of the same values.
 struct Plan {
   // Takes time linear in `run`. A call with a failed input is not planned: its outputs fail too.
-  explicit Plan(std::span<Call> run);
+  explicit Plan(std::span<Call> run, bool donates = true);
+
+  // Takes on the form of another program of the family. Gives copies of the calls for the outputs that it lacks.
+  Calls adopt(const Form& other);
 
   std::vector<const Call*> calls;  // Those that an output or a check needs.
   std::vector<Value*> inputs;
-  std::vector<Value*> outputs;     // The results that something outside the run refers to.
-  std::vector<int32_t> donations;  // For each input, the output that takes over its buffer, or -1.
+  std::vector<Value*> outputs;     // The results that something outside the run refers to,
+  std::vector<const char*> makers;  // and the op that makes each.
+  Form form;
+  std::vector<int64_t> kept;  // Inputs that an adopted form donates, though they are still needed.
   std::vector<ir::Slot> slots;
   std::vector<uint64_t> scalars;
   bool has_checks = false;
-  ir::Hash key;
+  ir::Hash family;  // Of the calls and their wiring.
+  ir::Hash key;     // Of those and the form.
 
  private:
   void find_live_calls(std::span<Call> run);
   void wire();
   void donate();
 };
+
+// Whether `calls` hold a recomputation that the compiler could merge with other work.
+bool recomputes(std::span<const Call* const> calls);
+
+// Removes the calls that no outside reference and no check needs.
+void drop_dead_calls(Calls& run);
 
 }  // namespace torchtpu::engine

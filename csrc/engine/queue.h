@@ -1,15 +1,9 @@
 // A device's pending calls, and the rules for where they are cut into programs.
 #pragma once
 
-#include <deque>
-#include <mutex>
-
-#include "engine/launch.h"
+#include "engine/executor.h"
 
 namespace torchtpu::engine {
-
-// The part of a training step that an op belongs to. Only an op that autograd records counts as Forward.
-enum class Phase : uint8_t { Forward, Backward, Other };
 
 // Any thread may use a queue. It never calls Python, so it needs no GIL and cannot wait for it.
 class Queue {
@@ -17,13 +11,20 @@ class Queue {
   static Queue& of(c10::DeviceIndex device);
 
   // Appends `call` and gives its pending outputs.
-  ValueList record(Call call);
+  ValueList record(Call&& call);
+
+  // An optimizer's step begins. What it makes out of nothing in its `first` step is its state, and is launched apart,
+  // so that the first step is the same program as the later ones.
+  void begin_step(bool first);
 
   // Asks for a cut before the next op. By then the step's dead gradients and activations have been dropped.
-  void set_step_ended(bool ended) { cut_due_ = ended; }
+  void end_step();
 
-  // To be called before each op. Cuts if a step has ended, if a forward pass follows a backward pass, as it does when
-  // gradients accumulate, or if the queue has grown long.
+  // Batches that pile up behind pending calls ask for a cut too.
+  void note_upload(int64_t bytes);
+
+  // To be called before each op. Cuts if that was asked for, if a forward pass follows a backward pass, as it does
+  // when gradients accumulate, or if the queue has grown long.
   void begin_op(Phase phase);
 
   // Launches all that is pending, without waiting.
@@ -35,7 +36,8 @@ class Queue {
   // Waits for all that is pending, and raises the first error that has not been raised yet.
   void synchronize();
 
-  // Waits for what is running, and launches nothing.
+  // Wait until what has been flushed is launched, or is done. They flush nothing.
+  void catch_up();
   void drain();
 
   // Copies `value` to `host`, row-major. Raises as `synchronize` does.
@@ -44,26 +46,26 @@ class Queue {
   ValuePtr copy_to(const ValuePtr& value, c10::DeviceIndex device);
 
  private:
-  explicit Queue(c10::DeviceIndex device) : device_(device) {}
+  explicit Queue(c10::DeviceIndex device) : device_(device), executor_(device) {}
+  static void advance_all();
 
   // These need the lock.
   void launch_for(const Value& value);  // Unless it is computed and no check is pending.
-  void launch_all();
+  void launch_all(bool is_read = false, const Value* wanted = nullptr);
   void launch_loop();
-  void launch_prefix(size_t count);
-  void launch(std::span<Call> run);
-  void fail(const Call& call, const std::exception& error);
-  void reap();
-
-  void wait_and_raise(std::unique_lock<std::mutex> lock);
+  void recall(const Value* wanted);
+  Calls take(size_t count);
+  void wait_for(const Value& value, std::unique_lock<std::mutex>& lock);
 
   static constexpr size_t kFirstLook = 1024;
 
   const c10::DeviceIndex device_;
   std::mutex mutex_;
-  std::vector<Call> calls_;
-  std::deque<std::shared_ptr<const Launch>> running_;
-  std::exception_ptr unraised_;
+  Calls calls_;
+  Executor executor_;
+  ValueList losses_;      // The latest scalars of a forward pass.
+  int64_t uploaded_ = 0;  // The bytes since the first pending call.
+  std::atomic<bool> creates_state_{false};
   std::atomic<bool> cut_due_{false};
   std::atomic<bool> look_due_{false};
   std::atomic<bool> holds_backward_{false};

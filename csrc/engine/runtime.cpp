@@ -20,6 +20,18 @@ std::function<Platform()>& chooser() {
   return choose;
 }
 
+struct Notices {
+  std::mutex mutex;
+  std::vector<std::string> texts;
+};
+
+std::atomic<bool> has_notices{false};
+
+Notices& notices() {
+  static auto& instance = *new Notices;
+  return instance;
+}
+
 int64_t host_memory() {
   struct sysinfo info{};
   sysinfo(&info);
@@ -38,7 +50,8 @@ const Started& start() {
   if (!started) {
     Started fresh{{pjrt::Api::load(platform.plugin), platform.options}, {}};
     for (PJRT_Device* device : fresh.client.devices()) {
-      fresh.capacities.push_back(fresh.client.memory_limit(device).value_or(host_memory()));
+      const std::map<std::string, int64_t> stats = fresh.client.memory_stats(device);
+      fresh.capacities.push_back(stats.contains("bytes_limit") ? stats.at("bytes_limit") : host_memory());
     }
     targets_tpu = targets_tpu || fresh.client.platform_name() == "tpu";
     started = new Started(std::move(fresh));
@@ -72,6 +85,19 @@ void check_device(c10::DeviceIndex index) {
 int64_t capacity(c10::DeviceIndex index) {
   check_device(index);
   return start().capacities[index];
+}
+
+void post_notice(std::string text) {
+  const std::scoped_lock lock(notices().mutex);
+  notices().texts.push_back(std::move(text));
+  has_notices = true;
+}
+
+std::vector<std::string> take_notices() {
+  if (!has_notices) return {};
+  const std::scoped_lock lock(notices().mutex);
+  has_notices = false;
+  return std::exchange(notices().texts, {});
 }
 
 }  // namespace torchtpu::engine

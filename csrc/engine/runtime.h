@@ -7,6 +7,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "pjrt/client.h"
 
@@ -45,8 +46,12 @@ enum class Mode : uint8_t { Fused, Strict, Debug };
 inline std::atomic<Mode> mode{Mode::Fused};
 
 struct Counters {
-  std::atomic<int64_t> compiles, compile_nanoseconds, cache_hits, launches, host_reads;
+  std::atomic<int64_t> compiles, compile_nanoseconds, cache_hits, loads, launches, host_reads;
 };
 inline Counters counters;
+
+// Warnings wait here for a caller that may enter Python.
+void post_notice(std::string text);
+std::vector<std::string> take_notices();
 
 }  // namespace torchtpu::engine

@@ -18,7 +18,7 @@ std::vector<Value*> pointers(const ValueList& values) {
 
 }  // namespace
 
-Trace::Trace() : outer_(std::exchange(current_trace, this)) {}
+Trace::Trace(Kind kind) : outer_(std::exchange(current_trace, this)), kind_(kind) {}
 
 Trace::~Trace() { current_trace = outer_; }
 
@@ -34,35 +34,46 @@ ValuePtr Trace::placeholder(ir::Type type, c10::DeviceIndex device) const {
   return c10::make_intrusive<Value>(std::move(type), device, this);
 }
 
-ValueList Trace::record(c10::DeviceIndex device, Call call) {
-  if (std::ranges::any_of(call.inputs, [&](const ValuePtr& input) { return input->trace != this; })) forbid();
+ValueList Trace::record(c10::DeviceIndex device, Call&& call) {
+  for (const ValuePtr& input : call.inputs) {
+    if (input->trace != this || input->device != device) forbid();
+    read_.insert(input.get());
+  }
   for (const ir::Id result : call.function->results()) {
     call.outputs.push_back(placeholder(call.function->type(result), device));
   }
   return calls_.emplace_back(std::move(call)).outputs;
 }
 
-bool Trace::reads(const Value& value) const {
-  return std::ranges::any_of(calls_, [&](const Call& call) {
-    return std::ranges::any_of(call.inputs, [&](const ValuePtr& input) { return input.get() == &value; });
-  });
-}
-
-ir::FunctionPtr Trace::finish(const ValueList& inputs, const ValueList& outputs) const {
+ir::FunctionPtr Trace::finish(const ValueList& inputs, const ValueList& outputs, const ValueList& scalars) const {
   if (std::ranges::any_of(outputs, [&](const ValuePtr& output) { return output->trace != this; })) forbid();
-  Inliner function(pointers(inputs));
-  for (const Call& call : calls_) {
-    ir::Values slots;
-    for (size_t i = 0; i < call.scalars.size(); ++i) {
-      slots.push_back(ir::constant_bits(call.function->slots()[i].dtype, call.scalars[i]));
+  Inliner function;
+  for (const ValuePtr& input : inputs) function.bind(input.get(), function.builder().parameter(input->type));
+  for (const ValuePtr& scalar : scalars) function.bind(scalar.get(), function.builder().slot({scalar->type.dtype}));
+  const auto next_slot = [&](const Call& call, size_t index) {
+    const ir::Slot& slot = call.function->slots()[index];
+    return slot.is_random ? function.builder().slot(slot) : ir::constant_bits(slot.dtype, call.scalars[index]);
+  };
+  const auto on_check = [&](const Call& call, ir::Value failed, ir::Value number, ir::Check check) {
+    if (kind_ == Kind::Graph && call.site.line) {
+      check.message = c10::str(call.site.op, "() at ", *call.site.line, ": ", check.message);
     }
-    function.add(call, slots);
-  }
+    ir::check(failed, number, check);
+  };
+  std::vector<const Call*> calls;
+  for (const Call& call : calls_) calls.push_back(&call);
+  function.add(calls, next_slot, on_check);
   return function.builder().finish(function.lookup(pointers(outputs)));
 }
 
-ValueList record(c10::DeviceIndex device, Call call) {
-  return current_trace ? current_trace->record(device, std::move(call)) : Queue::of(device).record(std::move(call));
+ValueList record(c10::DeviceIndex device, Call&& call) {
+  Trace* trace = current_trace;
+  if (!trace || trace->kind() == Trace::Kind::Graph) {
+    const Setting& now = setting();
+    call.phase = now.phase;
+    call.site.origin = now.origin;
+  }
+  return trace ? trace->record(device, std::move(call)) : Queue::of(device).record(std::move(call));
 }
 
 }  // namespace torchtpu::engine

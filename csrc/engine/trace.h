@@ -1,6 +1,8 @@
 // Records a thread's calls on placeholders, to make one Function of them.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+
 #include "engine/value.h"
 
 namespace torchtpu::engine {
@@ -8,7 +10,9 @@ namespace torchtpu::engine {
 // While it lives, this thread's calls come here and not to a queue.
 class Trace {
  public:
-  Trace();
+  // A graph is a whole compiled region. It may draw random numbers, and its ops keep their lines and phases.
+  enum class Kind : uint8_t { Op, Graph };
+  explicit Trace(Kind kind = Kind::Op);
   ~Trace();
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
@@ -19,23 +23,27 @@ class Trace {
   // trace it spoils the trace and raises.
   static void forbid();
   bool is_spoiled() const { return spoiled_; }
+  Kind kind() const { return kind_; }
 
   ValuePtr placeholder(ir::Type type, c10::DeviceIndex device) const;
-  ValueList record(c10::DeviceIndex device, Call call);
+  ValueList record(c10::DeviceIndex device, Call&& call);
 
   // Whether a recorded call reads `value`.
-  bool reads(const Value& value) const;
+  bool reads(const Value& value) const { return read_.count(&value) > 0; }
 
-  // The recorded calls as one Function, with their scalars as constants.
-  ir::FunctionPtr finish(const ValueList& inputs, const ValueList& outputs) const;
+  // The recorded calls as one Function. Its slots are `scalars` and then those of the random draws. The calls' other
+  // scalars become constants.
+  ir::FunctionPtr finish(const ValueList& inputs, const ValueList& outputs, const ValueList& scalars = {}) const;
 
  private:
   Trace* outer_;
-  std::vector<Call> calls_;
+  Kind kind_;
+  Calls calls_;
+  ska::flat_hash_set<const Value*> read_;
   bool spoiled_ = false;
 };
 
 // Gives `call` to this thread's trace if there is one, and else to the device's queue.
-ValueList record(c10::DeviceIndex device, Call call);
+ValueList record(c10::DeviceIndex device, Call&& call);
 
 }  // namespace torchtpu::engine

@@ -1,5 +1,7 @@
 #include "engine/transfer.h"
 
+#include "engine/queue.h"
+#include "engine/rehearsal.h"
 #include "engine/runtime.h"
 #include "engine/trace.h"
 
@@ -35,24 +37,41 @@ PJRT_Buffer_Type buffer_type(ir::DType dtype) {
 }  // namespace
 
 pjrt::Buffer upload_buffer(c10::DeviceIndex device, const ir::Type& type, const void* data, ir::Dims strides) {
+  const ir::Dims shape = type.stored_shape();
+  if (!strides.empty()) strides.resize(shape.size());
   for (int64_t& stride : strides) stride *= ir::item_size(type.dtype);
-  return client().upload(client().devices()[device], data, buffer_type(type.dtype), type.shape, strides);
+  return client().upload(client().devices()[device], data, buffer_type(type.dtype), shape, strides);
 }
 
 ValuePtr upload(c10::DeviceIndex device, const ir::Type& type, const void* data, const ir::Dims& strides) {
   Trace::forbid();
   ValuePtr value = c10::make_intrusive<Value>(type, device);
-  try {
-    value->buffer = upload_buffer(device, type, data, strides);
-  } catch (const pjrt::Error& error) {
-    raise(error, "a copy to the tpu device failed");
+  Queue& queue = Queue::of(device);
+  queue.note_upload(type.bytes());
+  if (is_rehearsing_without_data() && is_too_large_to_rehearse(type)) {
+    make_placeholder(*value, "an upload");
+    return value;
+  }
+  for (bool is_retry = false; !value->buffer; is_retry = true) {
+    try {
+      value->settle(upload_buffer(device, type, data, strides), "an upload");
+    } catch (const pjrt::Error& error) {
+      if (is_retry || !error.is_out_of_memory()) raise(device, error, "a copy to the tpu device failed");
+      // Pending and running programs hold buffers that no tensor needs any more.
+      queue.flush();
+      queue.drain();
+    }
   }
   return value;
 }
 
-void raise(const std::exception& error, const std::string& context) {
+bool is_out_of_memory(const std::exception& error) {
   const auto* from_plugin = dynamic_cast<const pjrt::Error*>(&error);
-  TORCH_CHECK_WITH(OutOfMemoryError, !from_plugin || !from_plugin->is_out_of_memory(), context, ": ", error.what());
+  return from_plugin && from_plugin->is_out_of_memory();
+}
+
+void raise(c10::DeviceIndex device, const std::exception& error, const std::string& context) {
+  TORCH_CHECK_WITH(OutOfMemoryError, !is_out_of_memory(error), context, ": ", error.what(), describe_residents(device));
   TORCH_CHECK(false, context, ": ", error.what());
 }
 

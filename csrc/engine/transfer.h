@@ -9,7 +9,9 @@ namespace torchtpu::engine {
 pjrt::Buffer upload_buffer(c10::DeviceIndex device, const ir::Type& type, const void* data, ir::Dims strides = {});
 ValuePtr upload(c10::DeviceIndex device, const ir::Type& type, const void* data, const ir::Dims& strides = {});
 
+bool is_out_of_memory(const std::exception& error);
+
 // Raises `error` as the exception that PyTorch has for it.
-[[noreturn]] void raise(const std::exception& error, const std::string& context);
+[[noreturn]] void raise(c10::DeviceIndex device, const std::exception& error, const std::string& context);
 
 }  // namespace torchtpu::engine

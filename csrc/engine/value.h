@@ -7,6 +7,7 @@
 #include <atomic>
 #include <exception>
 
+#include "engine/recycled.h"
 #include "ir/function.h"
 #include "pjrt/client.h"
 
@@ -14,26 +15,38 @@ namespace torchtpu::engine {
 
 class Trace;
 
-// Pending until its call is launched; from then on it has a buffer, or the failure that kept it from one.
 // Who holds a reference decides everything: an unreferenced result is not computed, and an unreferenced input is
 // donated.
-class Value : public c10::intrusive_ptr_target {
+class Value : public c10::intrusive_ptr_target, public Recycled<Value> {
  public:
   Value(ir::Type type, c10::DeviceIndex device, const Trace* trace = nullptr)
       : type(std::move(type)), device(device), trace(trace) {}
+  ~Value() override;
 
   const ir::Type type;
   const c10::DeviceIndex device;
-  const Trace* const trace;  // Set in a placeholder.
+  const Trace* const trace;  // Set in a value that stands for an input or a result of a trace.
 
   // Notes that this value takes the place of `old` in a storage, and so is the best heir to its buffer.
   void replaces(const Value& old) { lineage_.store(old.lineage(), std::memory_order_relaxed); }
   uint64_t lineage() const { return lineage_.load(std::memory_order_relaxed); }
 
   // The rest belongs to the device's queue, under its lock.
-  bool is_pending() const { return !buffer && !failure; }
+  enum class Stage : uint8_t {
+    Pending,   // Its call is in the queue.
+    Deferred,  // Its call was set aside, and runs only if something asks for the value.
+    Launched,  // It has a buffer or a failure, or gets one when its program has been compiled.
+  } stage = Stage::Pending;
+  bool is_placeholder = false;  // Made up by a rehearsal. It need not have a buffer.
   pjrt::Buffer buffer;
   std::exception_ptr failure;
+
+  // Gives the value its buffer, and counts it as resident. `op` made it.
+  void settle(pjrt::Buffer data, const char* op);
+  bool is_resident() const { return is_resident_; }
+
+  // References that do not keep the buffer from being donated, because their holders are done with it by then.
+  uint32_t transient_references = 0;
 
   // A planner's notes, kept here because a hash map would cost more than the rest of planning.
   struct Notes {
@@ -45,15 +58,27 @@ class Value : public c10::intrusive_ptr_target {
  private:
   static inline std::atomic<uint64_t> next_lineage_{0};
   std::atomic<uint64_t> lineage_{next_lineage_.fetch_add(1, std::memory_order_relaxed)};
+  bool is_resident_ = false;
 };
 
 using ValuePtr = c10::intrusive_ptr<Value>;
 using ValueList = c10::SmallVector<ValuePtr, 3>;
 
-// Where a call came from, for errors.
+// The bytes of the values that have been settled on `device` and still live.
+int64_t resident_bytes(c10::DeviceIndex device);
+
+// Lines for an out-of-memory error: how full `device` is, and its largest values.
+std::string describe_residents(c10::DeviceIndex device);
+
+// The part of a training step that an op belongs to. Only an op that autograd records counts as Forward; one that it
+// records during a backward pass, as activation checkpointing does, is Recompute.
+enum class Phase : uint8_t { Other, Forward, Backward, Recompute };
+
+// Where a call came from, for errors and reports.
 struct Site {
   const char* op = "";
-  std::shared_ptr<const std::string> line{};  // The user's; known only for calls that hold a check.
+  ir::Origin line{};    // The user's; known only for calls that hold a check.
+  ir::Origin origin{};  // Known only in a rehearsal.
 };
 
 struct Call {
@@ -62,6 +87,21 @@ struct Call {
   c10::SmallVector<uint64_t, 2> scalars{};  // The bits for each of the function's slots.
   Site site{};
   ValueList outputs{};
+  Phase phase = Phase::Other;
+  bool touches_weights = false;
+  bool ignores_checks = false;  // They have been made already, or would be made on placeholders.
+
+  bool must_check() const { return !ignores_checks && !function->checks().empty(); }
 };
+
+using Calls = std::vector<Call>;
+
+// What the calls that this thread records have in common, set for each op.
+struct Setting {
+  Phase phase = Phase::Other;
+  ir::Origin origin{};
+  ir::Origin line{};  // If set, it stands for the line that the interpreter is at.
+};
+Setting& setting();
 
 }  // namespace torchtpu::engine

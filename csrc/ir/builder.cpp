@@ -63,6 +63,7 @@ Values Builder::call(const Function& function, const Values& inputs, const Value
                      const CheckHandler& on_check) {
   TORCH_INTERNAL_ASSERT(inputs.size() == function.inputs().size() && slots.size() == function.slots().size());
   Values values;
+  auto next_check = function.checks().begin();
   const auto lookup = [&](const auto& ids) {
     Values found;
     for (const Id id : ids) found.push_back(values[id]);
@@ -74,7 +75,7 @@ Values Builder::call(const Function& function, const Values& inputs, const Value
       values.push_back((node.prim == Prim::Slot ? slots : inputs)[node.attrs[0][0]]);
       TORCH_INTERNAL_ASSERT(values.back().type() == node.types[0], "a Function was called with the wrong type");
     } else if (node.prim == Prim::Check && on_check) {
-      on_check(operands[0], operands[1]);
+      on_check(operands[0], operands[1], *next_check++);
     } else {
       for (const Value result : emit(node, operands)) values.push_back(result);
     }
@@ -90,6 +91,7 @@ FunctionPtr Builder::finish(const Values& results) {
 
 Values Builder::append(Node node) {
   node.result = static_cast<Id>(producers_.size());
+  if (!node.origin) node.origin = origin_;
   const Node& added = nodes_.emplace_back(std::move(node));
   Values results;
   for (size_t i = 0; i < added.types.size(); ++i) {

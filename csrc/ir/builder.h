@@ -55,10 +55,13 @@ class Builder {
   // Verifies `node` over `operands` and adds it, unless it simplifies to values that exist. Gives its results.
   Values emit(Node node, const Values& operands);
 
-  // Adds the body of `function`. With `on_check`, each check is handed over, as (failed, number), and not added.
-  using CheckHandler = std::function<void(Value, Value)>;
+  // Adds the body of `function`. With `on_check`, each check is handed over and not added.
+  using CheckHandler = std::function<void(Value failed, Value number, const Check& check)>;
   Values call(const Function& function, const Values& inputs, const Values& slots = {},
               const CheckHandler& on_check = {});
+
+  // Gives `origin` to the nodes that are added from now on, unless they have one.
+  void set_origin(Origin origin) { origin_ = std::move(origin); }
 
   FunctionPtr finish(const Values& results);
 
@@ -72,6 +75,7 @@ class Builder {
   std::vector<const Node*> producers_;
   std::vector<Type> inputs_;
   std::vector<Slot> slots_;
+  Origin origin_;
 };
 
 // The Function that `body` computes from parameters of `types`. It cannot use the values of an outer Builder.

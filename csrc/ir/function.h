@@ -17,6 +17,9 @@ using FunctionPtr = std::shared_ptr<const Function>;
 // The number of a value within its Function. A node's results have consecutive numbers.
 using Id = uint32_t;
 
+// Words on what a node came from, for people. No hash includes them.
+using Origin = std::shared_ptr<const std::string>;
+
 struct Node {
   Prim prim{};
   c10::SmallVector<Id, 3> operands{};
@@ -28,6 +31,7 @@ struct Node {
   std::vector<Type> types{};  // Of the results. The builder fills them in, except for a custom call.
   Id result = 0;
   bool is_foldable = false;  // Whether it depends on constants alone.
+  Origin origin{};
 };
 
 // A host scalar that a call passes as data, so that a new value needs no new program.
@@ -35,6 +39,7 @@ struct Slot {
   DType dtype;
   // Offsets compile better as constants, so they become data only once a program has seen them move.
   bool is_offset = false;
+  bool is_random = false;  // A generator's seed or offset, which come in pairs.
 };
 
 // What to raise when a check fails. The message's "{}" stands for the offending number, "{0}" and "{1}" for `bounds`.
@@ -55,7 +60,6 @@ class Function {
   const std::vector<Slot>& slots() const { return slots_; }
   const std::vector<Check>& checks() const { return checks_; }
   const Type& type(Id id) const { return *types_[id]; }
-  size_t value_count() const { return types_.size(); }
 
   // Equal for Functions that differ only in their sizes. Sizes of 0 and 1 count as structure.
   const Hash& structure() const { return structure_; }

@@ -31,7 +31,11 @@ struct Hash {
 
   Hash& add(std::string_view text) {
     add(text.size());
-    for (const char letter : text) add(letter);
+    for (size_t i = 0; i < text.size(); i += sizeof(uint64_t)) {
+      uint64_t word = 0;
+      text.copy(reinterpret_cast<char*>(&word), sizeof word, i);
+      add(word);
+    }
     return *this;
   }
 

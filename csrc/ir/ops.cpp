@@ -200,6 +200,16 @@ Values reduce_window(const Values& xs, const Values& initial, const Window& wind
                   joined(xs, initial));
 }
 
+Value select_and_scatter(Value x, Value source, const Window& window, const Combiner& prefers) {
+  const std::vector<Type> scalars(2, {x.dtype(), {}});
+  return emit({.prim = Prim::SelectAndScatter,
+               .attrs = {window.strides},
+               .sizes = {window.shape, window.low, window.high},
+               .regions = {make_function(scalars, [&](const Values& v) { return Values{prefers(v[0], v[1])}; }),
+                           make_function(scalars, [](const Values& v) { return Values{v[0] + v[1]}; })}},
+              {x, source, constant(x.dtype(), 0)});
+}
+
 Values sort(const Values& xs, int64_t dim, const Combiner& before) {
   std::vector<Type> scalars;
   for (const Value x : xs) scalars.insert(scalars.end(), 2, {x.dtype(), {}});

@@ -21,6 +21,16 @@ string commas(const Range& items, Spell spell) {
   return text;
 }
 
+// An MLIR string literal, whatever bytes `text` holds.
+string quoted(std::string_view text) {
+  string escaped;
+  for (const unsigned char letter : text) {
+    const bool is_plain = letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\';
+    escaped += is_plain ? string(1, static_cast<char>(letter)) : format("\\{:02X}", letter);
+  }
+  return '"' + escaped + '"';
+}
+
 string spell(const Type& type) {
   return format("tensor<{}{}{}>", fmt::join(type.shape, "x"), type.shape.empty() ? "" : "x", element_name(type.dtype));
 }
@@ -127,6 +137,9 @@ string attributes(const Function& function, const Node& node) {
     case Prim::ReduceWindow:
       return format("window_dimensions = {}, window_strides = {}, window_dilations = {}, padding = {}", array(sizes[0]),
                     array(attrs[0]), array(attrs[1]), padding(sizes[1], sizes[2]));
+    case Prim::SelectAndScatter:
+      return format("window_dimensions = {}, window_strides = {}, padding = {}", array(sizes[0]), array(attrs[0]),
+                    padding(sizes[1], sizes[2]));
     case Prim::Sort: return format("dimension = {} : i64, is_stable = true", attrs[0][0]);
     case Prim::TopK: return format("k = {} : i64", sizes[0][0]);
     case Prim::Dot:
@@ -145,8 +158,8 @@ string attributes(const Function& function, const Node& node) {
     case Prim::RandomBits: return "rng_algorithm = #stablehlo<rng_algorithm PHILOX>";
     case Prim::CustomCall: {
       const size_t space = node.text.find(' ');
-      return format(R"(call_target_name = "{}", backend_config = "{}")", node.text.substr(0, space),
-                    node.text.substr(space + 1));
+      return format("call_target_name = {}, backend_config = {}", quoted(node.text.substr(0, space)),
+                    quoted(node.text.substr(space + 1)));
     }
     default: return "";
   }
@@ -154,6 +167,8 @@ string attributes(const Function& function, const Node& node) {
 
 class Printer {
  public:
+  explicit Printer(bool locate) : locate_(locate) {}
+
   string module(const Function& function, const std::vector<int32_t>& donations) && {
     const string parameters = commas(range(std::ssize(function.inputs())), [&](int64_t i) {
       const bool donated = i < std::ssize(donations) && donations[i] >= 0;
@@ -189,7 +204,8 @@ class Printer {
       text_ += format("{}{} = \"{}\"({})", indent, results, name, uses(node.operands));
       regions(node, scope + "r", indent);
       if (const string listed = attributes(function, node); !listed.empty()) text_ += " {" + listed + "}";
-      text_ += format(" : ({}) -> ({})\n", types(function, node.operands), commas(node.types, spell));
+      text_ += format(" : ({}) -> ({})", types(function, node.operands), commas(node.types, spell));
+      text_ += locate_ && node.origin ? format(" loc({})\n", quoted(*node.origin)) : "\n";
     }
     text_ += format("{}\"{}\"({}) : ({}) -> ()\n", indent, terminator, uses(function.results()),
                     types(function, function.results()));
@@ -207,13 +223,14 @@ class Printer {
     }
   }
 
+  bool locate_;
   string text_;
 };
 
 }  // namespace
 
-string print(const Function& function, const std::vector<int32_t>& donations) {
-  return Printer().module(function, donations);
+string print(const Function& function, const std::vector<int32_t>& donations, bool locate) {
+  return Printer(locate).module(function, donations);
 }
 
 }  // namespace torchtpu::ir

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/ops.h"
+#include "ir/unflatten.h"
 
 namespace torchtpu::ir {
 namespace {
@@ -69,7 +70,9 @@ Value rewrite(const Node& node, const Values& operands) {
 Values simplify(const Node& node, const Values& operands) {
   if (node.types.empty()) return {};
   if (Values results = without_elements(node, operands); !results.empty()) return results;
-  const Value result = operands.empty() ? Value() : rewrite(node, operands);
+  if (operands.empty()) return {};
+  Value result = rewrite(node, operands);
+  if (!result.defined()) result = unflatten(node, operands);
   return result.defined() ? Values{result} : Values{};
 }
 

@@ -63,6 +63,12 @@ Dims complement(int64_t rank, const Dims& dims) {
   return rest;
 }
 
+Dims Type::stored_shape() const {
+  Dims stored = shape;
+  while (stored.size() > 2 && stored.back() == 1) stored.pop_back();
+  return stored;
+}
+
 Dims inverse(const Dims& permutation) {
   Dims inverted(permutation.size());
   for (int64_t i = 0; i < std::ssize(permutation); ++i) inverted[permutation[i]] = i;

@@ -46,6 +46,9 @@ struct Type {
   int64_t rank() const { return std::ssize(shape); }
   int64_t numel() const { return product(shape); }
   int64_t bytes() const { return numel() * item_size(dtype); }
+  // The shape of a buffer that holds it. A TPU tiles the last two dimensions, which goes badly if they are 1, as in
+  // the kernel of a pointwise convolution.
+  Dims stored_shape() const;
   bool operator==(const Type& other) const { return dtype == other.dtype && shape == other.shape; }
 };
 

@@ -89,7 +89,8 @@ Value bounded(Value x, Value low, Value high) {
 }
 
 Value lerp(Value start, Value end, Value weight) {
-  return select(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight));
+  const Value is_near_start = abs(weight) < 0.5;
+  return select(is_near_start, start, end) + select(is_near_start, weight, weight - 1) * (end - start);
 }
 
 Value shift_right(Value x, Value bits) {

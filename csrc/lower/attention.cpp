@@ -4,28 +4,50 @@
 namespace torchtpu::lower {
 namespace {
 
+// From this many scores a head on, the backward pass computes them again. That takes no longer than reading them
+// back, and keeps the memory of a step from growing with the square of the length times the depth.
+constexpr int64_t kScoresWorthRecomputing = 1 << 20;
+
 // The backward pass builds the weights by the same expression as the forward pass. Within one program XLA then
 // computes them once; across a cut, only the inputs were kept.
 struct Attention {
-  Attention(Tensor query, Tensor key, Tensor value, Tensor bias, bool causal, std::optional<double> given_scale)
+  Attention(Tensor query, Tensor key, Tensor value, Tensor mask, bool causal, std::optional<double> given_scale)
       : dtype(query.dtype()),
+        causal(causal),
         scale(given_scale ? constant(wide_type(dtype), *given_scale) : 1 / sqrt(size(query.size(3), wide_type(dtype)))),
         q(query.value()),
         k(for_each_head(key, query.size(1))),
         v(for_each_head(value, query.size(1))) {
-    Value scores = contract(q, k, 3, 3) * scale;
-    const Dims shape = scores.shape();
-    if (bias.defined()) scores = scores + broadcast(bias.as(scores.dtype()), shape);
-    if (causal) scores = select(positions(shape, 3) <= positions(shape, 2), scores, -kInfinity);
-    // A row that is masked throughout gives zeros, not NaN.
-    Value peak = amax(scores, {3});
-    const Value is_blank = peak == -kInfinity;
-    peak = select(is_blank, 0, peak);
-    const Value exponentials = exp(scores - spread(peak, shape, {3}));
-    const Value total = select(is_blank, 1, sum(exponentials, {3}));
-    weights = exponentials / spread(total, shape, {3});
-    log_total = peak + log(total);
+    // A row that is masked throughout gives zeros, not NaN. The mask tells which, and is smaller than the scores.
+    Value is_blank = constant(DType::Bool, false);
+    if (mask.defined()) {
+      bias = reshape(mask.as(wide_type(dtype)), join(Dims(4 - mask.rank(), 1), mask.shape()));
+      is_blank = amax(bias, {3}) == -kInfinity;
+      bias = select(spread(is_blank, bias.shape(), {3}), 0, bias);
+    }
+    const Value scores = score(q, k);
+    // The TPU compiler fuses the maximum into the product before it, which pays only for short rows.
+    peak = is_long() ? barrier({amax(scores, {3})})[0] : amax(scores, {3});
+    exponentials = exponentiate(scores);
+    total = sum(exponentials, {3});
+    // Short rows are cheaper to keep than to exponentiate again in each product that reads them.
+    if (!is_long()) exponentials = barrier({exponentials})[0];
+    share = select(is_blank, 0, 1 / total);
   }
+
+  bool is_long() const { return q.size(2) * k.size(2) >= kScoresWorthRecomputing; }
+
+  Value score(Value queries, Value keys) const {
+    Value scores = contract(queries, keys, 3, 3) * scale;
+    const Dims shape = scores.shape();
+    if (bias.defined()) scores = scores + broadcast(bias, shape);
+    return causal ? select(positions(shape, 3) <= positions(shape, 2), scores, -kInfinity) : scores;
+  }
+
+  Value exponentiate(Value scores) const { return exp(scores - spread(peak, scores.shape(), {3})); }
+
+  // Dividing a product by the rows' totals is less work than dividing the weights.
+  Value per_total(Value rows) const { return rows * spread(share, rows.shape(), {3}); }
 
   // Grouped-query attention shares each key and value head among several query heads.
   static Value for_each_head(Tensor x, int64_t heads) {
@@ -39,7 +61,8 @@ struct Attention {
   }
 
   DType dtype;
-  Value scale, q, k, v, weights, log_total;
+  bool causal;
+  Value scale, q, k, v, bias, peak, exponentials, total, share;
 };
 
 Value dropped(Value x, Random random, double probability) {
@@ -56,7 +79,7 @@ Output like(Value result, Tensor x) {
 Outputs attend(Tensor query, Tensor key, Tensor value, Tensor bias, double dropout, bool causal,
                Ignored /*return_debug_mask*/, std::optional<double> scale) {
   const Attention attention(query, key, value, bias, causal, scale);
-  Value weights = attention.weights;
+  Value weights = attention.exponentials;
   Value seed = full({DType::Long, {0}}, 0);
   Value offset = seed;
   if (dropout > 0) {
@@ -65,25 +88,33 @@ Outputs attend(Tensor query, Tensor key, Tensor value, Tensor bias, double dropo
     seed = bitcast(random.seed(), DType::Long);
     offset = bitcast(random.offset(), DType::Long);
   }
-  return {like(attention.contract(weights, attention.v, 3, 2), query), attention.log_total, {}, {}, seed, offset, {}};
+  const Value output = attention.per_total(attention.contract(weights, attention.v, 3, 2));
+  return {like(output, query), attention.peak + log(attention.total), {}, {}, seed, offset, {}};
 }
 
 Outputs attend_backward(Tensor output_grad, Tensor query, Tensor key, Tensor value, Tensor bias, const Dims& wanted,
-                        Tensor /*output*/, Tensor /*logsumexp*/, Ignored, Ignored, Ignored, Ignored, double dropout,
+                        Tensor output, Tensor /*logsumexp*/, Ignored, Ignored, Ignored, Ignored, double dropout,
                         bool causal, Tensor seed, Tensor offset, std::optional<double> scale) {
   const Attention attention(query, key, value, bias, causal, scale);
-  const Value grad = output_grad.value();
-  Value applied = attention.weights;
+  Value grad = output_grad.value();
+  Value exponentials = attention.exponentials;
+  const Dims shape = exponentials.shape();
+  if (attention.is_long()) {
+    const Values held = barrier({attention.q, attention.k, grad});
+    exponentials = attention.exponentiate(attention.score(held[0], held[1]));
+    grad = held[2];
+  }
+  const Value weights = attention.per_total(exponentials);
+  Value applied = weights;
   Value weights_grad = attention.contract(grad, attention.v, 3, 3);
   if (dropout > 0) {
     const Random random({bitcast(seed.value(), DType::UInt64), bitcast(offset.value(), DType::UInt64)});
     applied = dropped(applied, random, dropout);
     weights_grad = dropped(weights_grad, random, dropout);
   }
-  const Dims shape = applied.shape();
-  const Value scores_grad =
-      attention.weights * (weights_grad - spread(sum(weights_grad * attention.weights, {3}), shape, {3}));
-  const Value product_grad = scores_grad * attention.scale;
+  // A row's sum of weights times their gradients is that of the output times its gradient, which is much smaller.
+  const Value common = sum(attention.is_long() ? grad.to(weights.dtype()) * output.wide() : weights * weights_grad, {3});
+  const Value product_grad = weights * (weights_grad - spread(common, shape, {3})) * attention.scale;
 
   const auto shared = [](Value heads, Tensor x) {
     if (heads.shape() == x.shape()) return like(heads, x);

@@ -56,11 +56,12 @@ void Tensor::assign(Value value) const {
   context_->assigned_.push_back(reshape(value.to(dtype()), shape()));
 }
 
-Context::Context(std::vector<Operand> operands, Expectation expectation, Precision precision)
+Context::Context(std::vector<Operand> operands, Expectation expectation, Precision precision, bool is_derived)
     : outer_(std::exchange(current_context, this)),
       operands_(std::move(operands)),
       expectation_(std::move(expectation)),
       precision_(precision),
+      is_derived_(is_derived),
       inputs_(operands_.size()) {}
 
 Context::~Context() { current_context = outer_; }
@@ -79,7 +80,8 @@ Value Context::input(size_t operand) {
 
 Value Context::slot(DType dtype, const SlotSource& source) {
   lowered_.slots.push_back(source);
-  return builder_.slot({dtype});
+  const bool is_random = source.kind == SlotSource::Kind::Seed || source.kind == SlotSource::Kind::Offset;
+  return builder_.slot({.dtype = dtype, .is_random = is_random});
 }
 
 Value Context::number(size_t operand, DType dtype, std::optional<DType> must_fit) {

@@ -8,8 +8,11 @@ struct Moments {
   Value mean, variance;
 };
 
-Moments moments(Value x, const Dims& dims) {
+// One pass lets the sums fuse into the op that made `x`. It cancels digits where the mean is large beside the spread,
+// and float32 has enough to spare only for bfloat16, which cannot hold a spread below 1/256 of its mean.
+Moments moments(Value x, const Dims& dims, DType stored) {
   const Value center = mean(x, dims);
+  if (stored == DType::BFloat16) return {center, maximum(mean(x * x, dims) - center * center, 0)};
   const Value deviation = x - spread(center, x.shape(), dims);
   return {center, mean(deviation * deviation, dims)};
 }
@@ -55,7 +58,7 @@ Dims trailing_dims(Tensor x, const Dims& shape, const Tensors& parameters) {
 Outputs layer_norm(Tensor x, const Dims& shape, Tensor weight, Tensor bias, double epsilon) {
   const Dims dims = trailing_dims(x, shape, {weight, bias});
   const DType dtype = parameter_type(x, {weight, bias});
-  const auto [center, variance] = moments(x.wide(), dims);
+  const auto [center, variance] = moments(x.wide(), dims, x.dtype());
   const Value scale = rsqrt(variance + epsilon);
   return {affine(standardize(x.wide(), center, scale, dims), weight, bias, range(dims[0])).to(x.dtype()),
           keep_dims(product(shape) == 0 ? full(center.type(), 0) : center, x.shape(), dims).to(dtype),
@@ -106,7 +109,7 @@ Outputs group_norm(Tensor x, Tensor weight, Tensor bias, Ignored, Ignored, Ignor
   for (const Tensor& parameter : {weight, bias}) expect_shape(parameter, {x.size(1)}, "weight and bias");
   const DType dtype = parameter_type(x, {weight, bias});
   const Dims dims = range(2, grouped.rank());
-  const auto [center, variance] = moments(grouped, dims);
+  const auto [center, variance] = moments(grouped, dims, x.dtype());
   const Value scale = rsqrt(variance + epsilon);
   const Value standard = reshape(standardize(grouped, center, scale, dims), x.shape());
   return {
@@ -141,7 +144,7 @@ Outputs batch_norm(Tensor x, Tensor weight, Tensor bias, Tensor running_mean, Te
   const DType wide = wide_type(x.dtype());
 
   const auto [center, variance] =
-      training ? moments(x.wide(), dims) : Moments{running_mean.as(wide), running_variance.as(wide)};
+      training ? moments(x.wide(), dims, x.dtype()) : Moments{running_mean.as(wide), running_variance.as(wide)};
   if (training && running_mean.defined()) {
     const Value rate = momentum.as(wide);
     const Value n = count(x.shape(), dims, wide);

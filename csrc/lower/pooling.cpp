@@ -83,6 +83,13 @@ Output max_pool_backward(Tensor grad, Tensor x, const Dims& kernel, const Dims& 
   const Pool pool(x, Count, kernel, strides, padding, dilations, ceil_mode);
   expect_shape(grad, pool.output, "gradient");
   expect_shape(indices, pool.output, "indices");
+  // The TPU has an op for this, but it finds the maxima in `x` again. Only autograd promises that they are `indices`.
+  const bool is_dense = pool.window.dilations == Dims(x.rank(), 1);
+  if (Context::current().is_derived_by_autograd() && is_dense && x.rank() == Count + 2 && Count == 2) {
+    const auto prefers = [](Value earlier, Value later) { return (earlier >= later) | is_nan(earlier); };
+    return {select_and_scatter(x.value(), grad.as(x.dtype()), pool.window, prefers),
+            x.geometry().same_format(x.shape())};
+  }
   // A scatter is serial on a TPU, so a small kernel takes one masked, shifted copy for each of its taps.
   constexpr int64_t kMostTaps = 27;
   const int64_t taps = product(pool.window.shape);
@@ -144,7 +151,7 @@ Value average_pool_backward(Value grad, Tensor x, const Dims& kernel, const Dims
 const Family kFamily{[] {
   op("max_pool2d_with_indices", max_pool<2>);
   op("max_pool3d_with_indices", max_pool<3>);
-  op("max_pool2d_with_indices_backward", max_pool_backward<2>);
+  op("max_pool2d_with_indices_backward", max_pool_backward<2>).asks_for_autograd = true;
   op("max_pool3d_with_indices_backward", max_pool_backward<3>);
   op("adaptive_max_pool2d_backward", [](Tensor grad, Tensor x, Tensor indices) { return unpool(grad, x, indices, 2); });
   op("adaptive_max_pool3d_backward", [](Tensor grad, Tensor x, Tensor indices) { return unpool(grad, x, indices, 3); });

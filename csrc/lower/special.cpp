@@ -57,10 +57,17 @@ Value normal_quantile(Value p) {
   return select(tail > 0.02, sqrt2 * erf_inv(2 * p - 1), select(p < 0.5, x, -x));
 }
 
+// XLA's polynomial is a few digits short near 1, which the gradient exp(y * y) magnifies. One Newton step mends that.
+Value inverse_erf(Value x) {
+  const Value y = erf_inv(abs(x));
+  const Value miss = select(abs(x) < 0.5, ir::erf(y) - abs(x), (1 - abs(x)) - ir::erfc(y));
+  return copy_sign(select(abs(x) < 1, y - miss * exp(y * y) * (std::sqrt(pi) / 2), y), x);
+}
+
 const Family kFamily{[] {
   pointwise("erf", ir::erf);
   pointwise("erfc", ir::erfc);
-  pointwise("erfinv", erf_inv);
+  pointwise("erfinv", inverse_erf);
   pointwise("special_erfcx", erfcx);
   pointwise("special_ndtri", normal_quantile);
   pointwise("lgamma", ir::lgamma);

@@ -12,6 +12,7 @@ namespace torchtpu::pjrt {
 class Error : public std::runtime_error {
  public:
   Error(PJRT_Error_Code code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  PJRT_Error_Code code() const { return code_; }
   bool is_out_of_memory() const { return code_ == PJRT_Error_Code_RESOURCE_EXHAUSTED; }
 
  private:

@@ -16,11 +16,9 @@ PJRT_Program as_program(std::string_view text) {
           .format_size = kFormat.size()};
 }
 
-Footprint footprint_of(const Handle<PJRT_Executable>& executable) {
-  const auto stats =
-      executable.api().call(&PJRT_Api::PJRT_Executable_GetCompiledMemoryStats, {.executable = executable.get()});
-  return {stats.argument_size_in_bytes, stats.output_size_in_bytes - stats.alias_size_in_bytes,
-          stats.temp_size_in_bytes};
+std::string kind_of(const Api& api, PJRT_DeviceDescription* description) {
+  const auto args = api.call(&PJRT_Api::PJRT_DeviceDescription_Kind, {.device_description = description});
+  return {args.device_kind, args.device_kind_size};
 }
 
 }  // namespace
@@ -42,8 +40,9 @@ void Event::on_ready(std::function<void()> callback) const {
     }
     waiter->callback();
   };
-  api().call(&PJRT_Api::PJRT_Event_OnReady,
-             {.event = get(), .callback = wake, .user_arg = new Waiter{api(), std::move(callback)}});
+  auto waiter = std::make_unique<Waiter>(api(), std::move(callback));
+  api().call(&PJRT_Api::PJRT_Event_OnReady, {.event = get(), .callback = wake, .user_arg = waiter.get()});
+  std::ignore = waiter.release();
 }
 
 Event Buffer::download(std::span<std::byte> host, size_t rank) const {
@@ -64,9 +63,38 @@ Buffer Buffer::copy_to(PJRT_Device* device) const {
   return {api(), api().call(&PJRT_Api::PJRT_Buffer_CopyToDevice, {.buffer = get(), .dst_device = device}).dst_buffer};
 }
 
-Executable::Run Executable::launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
-                                   size_t result_count) const {
-  PJRT_ExecuteOptions options{.struct_size = sizeof options};
+std::string Binary::serialize() const {
+  const auto args = api().call(&PJRT_Api::PJRT_Executable_Serialize, {.executable = get()});
+  const std::unique_ptr<PJRT_SerializedExecutable, void (*)(PJRT_SerializedExecutable*)> owner(
+      args.serialized_executable, args.serialized_executable_deleter);
+  return {args.serialized_bytes, args.serialized_bytes_size};
+}
+
+std::optional<Footprint> Binary::footprint() const {
+  try {
+    const auto stats = api().call(&PJRT_Api::PJRT_Executable_GetCompiledMemoryStats, {.executable = get()});
+    return Footprint{stats.argument_size_in_bytes, stats.output_size_in_bytes - stats.alias_size_in_bytes,
+                     stats.temp_size_in_bytes};
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+// The first call gives the size.
+std::string Binary::optimized_program() const {
+  PJRT_Program program{.struct_size = sizeof program};
+  api().call(&PJRT_Api::PJRT_Executable_OptimizedProgram, {.executable = get(), .program = &program});
+  std::string code(program.code_size, '\0');
+  program.code = code.data();
+  api().call(&PJRT_Api::PJRT_Executable_OptimizedProgram, {.executable = get(), .program = &program});
+  return code;
+}
+
+Executable::Run Executable::launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments, size_t result_count,
+                                   std::span<const int64_t> kept) const {
+  PJRT_ExecuteOptions options{.struct_size = sizeof options,
+                              .non_donatable_input_indices = kept.data(),
+                              .num_non_donatable_input_indices = kept.size()};
   std::vector<PJRT_Buffer*> results(result_count);
   PJRT_Buffer* const* argument_list = arguments.data();
   PJRT_Buffer** result_list = results.data();
@@ -85,13 +113,14 @@ Executable::Run Executable::launch(PJRT_Device* device, std::span<PJRT_Buffer* c
   return run;
 }
 
-std::optional<Footprint> Executable::footprint() const {
-  try {
-    const auto args = api().call(&PJRT_Api::PJRT_LoadedExecutable_GetExecutable, {.loaded_executable = get()});
-    return footprint_of({api(), args.executable});
-  } catch (const Error&) {
-    return std::nullopt;
-  }
+Binary Executable::binary() && {
+  Binary result = binary();
+  result.owner = std::make_shared<const Executable>(std::move(*this));
+  return result;
+}
+
+Binary Executable::binary() const& {
+  return {api(), api().call(&PJRT_Api::PJRT_LoadedExecutable_GetExecutable, {.loaded_executable = get()}).executable};
 }
 
 Client::Client(const Api& api, const std::map<std::string, int64_t>& options) : api_(api) {
@@ -109,6 +138,7 @@ Client::Client(const Api& api, const std::map<std::string, int64_t>& options) : 
       api.call(&PJRT_Api::PJRT_Client_Create, {.create_options = values.data(), .num_options = values.size()}).client;
   const auto found = api.call(&PJRT_Api::PJRT_Client_AddressableDevices, {.client = client_});
   devices_.assign(found.addressable_devices, found.addressable_devices + found.num_addressable_devices);
+  is_cpu_ = platform_name() == "cpu";
 }
 
 std::string Client::platform_name() const {
@@ -117,18 +147,24 @@ std::string Client::platform_name() const {
 }
 
 std::string Client::device_kind(PJRT_Device* device) const {
-  auto* description = api_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description;
-  const auto args = api_.call(&PJRT_Api::PJRT_DeviceDescription_Kind, {.device_description = description});
-  return {args.device_kind, args.device_kind_size};
+  return kind_of(api_, api_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description);
 }
 
-std::optional<int64_t> Client::memory_limit(PJRT_Device* device) const {
+std::map<std::string, int64_t> Client::memory_stats(PJRT_Device* device) const {
+  PJRT_Device_MemoryStats_Args stats{.device = device};
   try {
-    const auto stats = api_.call(&PJRT_Api::PJRT_Device_MemoryStats, {.device = device});
-    return stats.bytes_limit_is_set ? std::optional(stats.bytes_limit) : std::nullopt;
-  } catch (const Error&) {
-    return std::nullopt;
+    stats = api_.call(&PJRT_Api::PJRT_Device_MemoryStats, stats);
+  } catch (const Error& error) {
+    if (error.code() != PJRT_Error_Code_UNIMPLEMENTED) throw;
+    return {};
   }
+  std::map<std::string, int64_t> known{{"bytes_in_use", stats.bytes_in_use}};
+  if (stats.peak_bytes_in_use_is_set) known["peak_bytes_in_use"] = stats.peak_bytes_in_use;
+  if (stats.bytes_limit_is_set) known["bytes_limit"] = stats.bytes_limit;
+  if (stats.bytes_reserved_is_set) known["bytes_reserved"] = stats.bytes_reserved;
+  if (stats.peak_bytes_reserved_is_set) known["peak_bytes_reserved"] = stats.peak_bytes_reserved;
+  if (stats.largest_free_block_bytes_is_set) known["largest_free_block_bytes"] = stats.largest_free_block_bytes;
+  return known;
 }
 
 Buffer Client::upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type type, std::span<const int64_t> shape,
@@ -149,24 +185,47 @@ Buffer Client::upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type ty
 
 Executable Client::compile(std::string_view program) const {
   const PJRT_Program code = as_program(program);
-  const std::string options = compile_options();
+  const std::string options = compile_options(is_cpu_);
   const auto args = api_.call(
       &PJRT_Api::PJRT_Client_Compile,
       {.client = client_, .program = &code, .compile_options = options.data(), .compile_options_size = options.size()});
   return {api_, args.executable};
 }
 
-Footprint compile_for_topology(const Api& api, std::string_view topology, std::string_view program) {
-  const auto created = api.call(&PJRT_Api::PJRT_TopologyDescription_Create,
-                                {.topology_name = topology.data(), .topology_name_size = topology.size()});
-  const Handle<PJRT_TopologyDescription> description(api, created.topology);
+Executable Client::load(std::string_view serialized) const {
+  const auto args = api_.call(
+      &PJRT_Api::PJRT_Executable_DeserializeAndLoad,
+      {.client = client_, .serialized_executable = serialized.data(), .serialized_executable_size = serialized.size()});
+  return {api_, args.loaded_executable};
+}
+
+Topology::Topology(const Api& api, std::string_view name, std::string_view chip_config) {
+  constexpr std::string_view kOption = "chip_config_name";
+  const PJRT_NamedValue option{.struct_size = sizeof option,
+                               .name = kOption.data(),
+                               .name_size = kOption.size(),
+                               .type = PJRT_NamedValue_kString,
+                               .string_value = chip_config.data(),
+                               .value_size = chip_config.size()};
+  const auto args = api.call(&PJRT_Api::PJRT_TopologyDescription_Create, {.topology_name = name.data(),
+                                                                          .topology_name_size = name.size(),
+                                                                          .create_options = &option,
+                                                                          .num_options = chip_config.empty() ? 0U : 1U});
+  Handle::operator=({api, args.topology});
+}
+
+std::string Topology::device_kind() const {
+  const auto args = api().call(&PJRT_Api::PJRT_TopologyDescription_GetDeviceDescriptions, {.topology = get()});
+  return kind_of(api(), args.descriptions[0]);
+}
+
+Binary Topology::compile(std::string_view program) const {
   const PJRT_Program code = as_program(program);
-  const std::string options = compile_options();
-  const auto compiled = api.call(&PJRT_Api::PJRT_Compile, {.topology = description.get(),
-                                                           .program = &code,
-                                                           .compile_options = options.data(),
-                                                           .compile_options_size = options.size()});
-  return footprint_of({api, compiled.executable});
+  const std::string options = compile_options(/*for_cpu=*/false);
+  const auto args = api().call(
+      &PJRT_Api::PJRT_Compile,
+      {.topology = get(), .program = &code, .compile_options = options.data(), .compile_options_size = options.size()});
+  return {api(), args.executable};
 }
 
 }  // namespace torchtpu::pjrt

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -37,6 +38,17 @@ struct Footprint {
   int64_t temporaries = 0;
 };
 
+// A compiled program, on no device.
+class Binary : public Handle<PJRT_Executable> {
+ public:
+  using Handle::Handle;
+  std::string serialize() const;
+  std::optional<Footprint> footprint() const;  // If the plugin tells.
+  std::string optimized_program() const;       // A serialized HloModuleProtoWithConfig.
+
+  std::shared_ptr<const void> owner;  // Keeps alive the loaded executable, if any, that this points into.
+};
+
 class Executable : public Handle<PJRT_LoadedExecutable> {
  public:
   using Handle::Handle;
@@ -45,9 +57,12 @@ class Executable : public Handle<PJRT_LoadedExecutable> {
     std::vector<Buffer> results;
     Event done;
   };
-  Run launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments, size_t result_count) const;
+  // The arguments numbered in `kept` stay valid even if the program would take over their buffers.
+  Run launch(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments, size_t result_count,
+             std::span<const int64_t> kept) const;
 
-  std::optional<Footprint> footprint() const;
+  Binary binary() const&;  // Valid for as long as this is.
+  Binary binary() &&;
 };
 
 class Client {
@@ -57,7 +72,9 @@ class Client {
   const std::vector<PJRT_Device*>& devices() const { return devices_; }
   std::string platform_name() const;
   std::string device_kind(PJRT_Device* device) const;
-  std::optional<int64_t> memory_limit(PJRT_Device* device) const;
+
+  // Those of PJRT's memory statistics that the plugin has, by PJRT's names.
+  std::map<std::string, int64_t> memory_stats(PJRT_Device* device) const;
 
   // Copies `data` before it returns. Empty `byte_strides` mean row-major.
   Buffer upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type type, std::span<const int64_t> shape,
@@ -65,14 +82,21 @@ class Client {
 
   // Compiles StableHLO text into an executable that runs on any one device.
   Executable compile(std::string_view program) const;
+  Executable load(std::string_view serialized) const;
 
  private:
   const Api& api_;
   PJRT_Client* client_;  // Never destroyed: tensors may outlive every static object.
   std::vector<PJRT_Device*> devices_;
+  bool is_cpu_;
 };
 
-// Compiles StableHLO text for one chip of a topology, such as "v5e:2x2", that need not be present.
-Footprint compile_for_topology(const Api& api, std::string_view topology, std::string_view program);
+// A slice of chips, such as "v5e:2x2", that need not be present.
+class Topology : public Handle<PJRT_TopologyDescription> {
+ public:
+  Topology(const Api& api, std::string_view name, std::string_view chip_config);  // The last may be empty.
+  std::string device_kind() const;
+  Binary compile(std::string_view program) const;  // As Client::compile does, for any one device.
+};
 
 }  // namespace torchtpu::pjrt

@@ -17,16 +17,23 @@ std::string field(uint64_t number, const std::string& bytes) {
   return varint(number << 3 | 2) + varint(bytes.size()) + bytes;
 }
 
+std::string override_option(const std::string& name, const std::string& value) {
+  return field(/*env_option_overrides*/ 7, field(/*key*/ 1, name) + field(/*value*/ 2, value));
+}
+
 std::string override_flag(const std::string& name, bool value) {
-  return field(/*env_option_overrides*/ 7, field(/*key*/ 1, name) + field(/*value*/ 2, field(/*bool_field*/ 2, value)));
+  return override_option(name, field(/*bool_field*/ 2, value));
 }
 
 }  // namespace
 
-std::string compile_options() {
+std::string compile_options(bool for_cpu) {
+  // The CPU's compiler drops barriers before its last search for common subexpressions, which undoes recomputation.
+  const std::string barriers =
+      for_cpu ? override_option("xla_disable_hlo_passes", field(/*string_field*/ 1, "cse_barrier_expander")) : "";
   const std::string build =
       field(/*device_ordinal*/ 1, -1) + field(/*num_replicas*/ 4, 1) + field(/*num_partitions*/ 5, 1);
-  return field(/*executable_build_options*/ 3, build) + field(/*compile_portable_executable*/ 4, 1) +
+  return field(/*executable_build_options*/ 3, build) + field(/*compile_portable_executable*/ 4, 1) + barriers +
          // Otherwise max and min drop NaN.
          override_flag("xla_cpu_enable_fast_min_max", false) +
          // Otherwise a rounding to bfloat16 is skipped when a conversion to float32 follows it.

@@ -6,6 +6,6 @@
 namespace torchtpu::pjrt {
 
 // The serialized options for a program that runs on any one device, with PyTorch's rounding and NaN rules.
-std::string compile_options();
+std::string compile_options(bool for_cpu);
 
 }  // namespace torchtpu::pjrt

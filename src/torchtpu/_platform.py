@@ -6,10 +6,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchtpu import _environment
+from torchtpu import _chips, _environment
 
 _GOOGLE = "0x1ae0"
-_CHIPS = {"0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}  # v4, v5p, v5e, v6e, v7
+_CHIPS = {generation.pci_device for generation in _chips.GENERATIONS}
 _MOST_DEVICES = 127
 
 
@@ -47,12 +47,34 @@ def libtpu() -> str:
     return _packaged("libtpu", "libtpu.so")
 
 
+def prepare_libtpu() -> None:
+    """Without a chip libtpu asks a cloud metadata server for its settings, unless it is told them before it loads."""
+    if count_chips():
+        return
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    quiet = {
+        "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_LOG_STARTUP_SUMMARY": "0",
+        "TPU_LOG_DIR": "disabled",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+    for name, value in quiet.items():
+        os.environ.setdefault(name, value)
+
+
+def _visible_chips() -> int:
+    """Counting must not start libtpu, which would lock the chips against the processes that this one spawns."""
+    listed = os.environ.get("TPU_VISIBLE_CHIPS") or os.environ.get("TPU_VISIBLE_DEVICES")
+    return min(len(listed.split(",")), count_chips()) if listed else count_chips()
+
+
 def _tpu() -> Platform:
     # Without a chip libtpu would go on to ask a cloud metadata server, and wait for it.
     if not count_chips():
         return Platform(device_count=1, problem="TORCH_TPU_PLATFORM=tpu, but this machine has no TPU chip")
     problem = "" if libtpu() else "this machine has TPU chips, but libtpu is missing: install torchtpu's extra [tpu]"
-    return Platform(libtpu(), device_count=count_chips(), problem=problem)
+    return Platform(libtpu(), device_count=_visible_chips(), problem=problem)
 
 
 def _cpu(announcement: str) -> Platform:
@@ -74,6 +96,8 @@ def choose() -> Platform:
         return Platform(device_count=1, problem=str(error))
     path = Path(os.path.expanduser(asked))
     if path.is_file():
+        if "libtpu" in path.resolve().name:
+            prepare_libtpu()
         return Platform(str(path.resolve()))
     problem = f"expected TORCH_TPU_PLATFORM to be tpu, cpu or the path of a PJRT plugin, got {asked!r}"
     return Platform(device_count=1, problem=problem)

@@ -2,15 +2,14 @@
 
 import atexit
 import os
-import site
 import sys
-import sysconfig
 import threading
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torchtpu import _C, _environment, _modes, _platform
+from torchtpu import _C, _environment, _frames, _modes, _platform
 
 _lock = threading.RLock()
 _started = False
@@ -23,6 +22,19 @@ def _choose_platform() -> _C.Platform:
 
 def prepare() -> None:
     _C.set_platform_chooser(_choose_platform)
+    _compile_for_the_device()
+
+
+def _compile_for_the_device() -> None:
+    """Plain `torch.compile` means Inductor, which has no working backend for the device."""
+    inductor = torch._TorchCompileInductorWrapper.__call__
+
+    def choose(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+        from torchtpu._compile import backend
+
+        return backend.tpu(graph, inputs) if backend.uses_tpu(graph) else inductor(self, graph, inputs, **options)
+
+    torch._TorchCompileInductorWrapper.__call__ = choose  # type: ignore[method-assign, assignment]
 
 
 def has_started() -> bool:
@@ -37,7 +49,8 @@ def start() -> None:
             return
         _C.set_fallback_is_error(_environment.choice("TORCH_TPU_FALLBACK", ("warn", "error"), "warn") == "error")
         _modes.apply_environment()
-        _install_interpreter()
+        open_stores()
+        _C.install_interpreter(list(_frames.INTERNALS), list(_frames.libraries()))
         _print_on_the_host()
         _C.register_lowerings()
 
@@ -45,12 +58,20 @@ def start() -> None:
 
         _decompositions.register()
         # Several optimizers that step one after another are one step.
-        register_optimizer_step_pre_hook(lambda *_: _mark_step(ended=False))
-        register_optimizer_step_post_hook(lambda *_: _mark_step(ended=True))
+        register_optimizer_step_pre_hook(_begin_step)
+        register_optimizer_step_post_hook(_end_step)
+        # Ops are only recorded, so autograd's thread for the device would buy nothing, and waking it takes time.
+        torch.autograd.set_multithreading_enabled(False)
         atexit.register(_C.drain)
         _started = True
         if announcement := _platform.choose().announcement:
             print(announcement, file=sys.stderr)
+
+
+def open_stores() -> None:
+    from torchtpu import _bundle, _cache
+
+    _C.set_stores(_cache.open_store(), *_bundle.open_stores())
 
 
 def _start_plugin() -> None:
@@ -75,12 +96,12 @@ def _print_on_the_host() -> None:
     torch._tensor_str._tensor_str = format_on_the_host
 
 
-def _mark_step(ended: bool) -> None:
+def _begin_step(optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
     if not torch.compiler.is_compiling():
-        _C.set_step_ended(ended)
+        # One without state, such as plain SGD, makes no tensors out of nothing either.
+        _C.begin_step(not optimizer.state)
 
 
-def _install_interpreter() -> None:
-    internals = [os.path.dirname(torch.__file__), os.path.dirname(__file__)]
-    libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    _C.install_interpreter([path + os.sep for path in internals], [path + os.sep for path in libraries] + ["<frozen"])
+def _end_step(*_arguments: object) -> None:
+    if not torch.compiler.is_compiling():
+        _C.end_step()

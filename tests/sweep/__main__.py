@@ -12,7 +12,7 @@ from sweep import report
 from sweep.checks import CHECKS, applies
 from sweep.runner import ENTRIES, Job, run_all
 
-# The v5e check comes first, while no program is in the cache. It includes the check of values.
+# The v5e check includes the check of values.
 EVERYTHING = [
     "v5e:float32,bfloat16,int64",
     "values:float16,float64,int32,uint8,bool,complex64",

@@ -144,7 +144,7 @@ def errors(op, _dtype, _count, _seed):
 
 
 def v5e(op, dtype, count, seed):
-    """The values are right, and the TPU compiler takes each program. It sees only those that were not in the cache."""
+    """The values are right, and the TPU compiler takes each program."""
     with as_on_a_tpu(), compiled_programs() as programs:
         values(op, dtype, count, seed)
     for program in programs:

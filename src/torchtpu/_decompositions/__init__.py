@@ -21,6 +21,7 @@ from torchtpu._decompositions import (  # noqa: F401  (each fills the table)
     special,
 )
 from torchtpu._decompositions.table import OURS
+from torchtpu._frames import hidden_from_dynamo
 
 # PyTorch's decomposition of each of these only calls the op again.
 _UNUSABLE = {"igamma", "igammac", "special_bessel_j0", "special_bessel_j1"}
@@ -44,4 +45,4 @@ def register() -> None:
     theirs = {op: f for op, f in decomposition_table.items() if isinstance(op, OpOverload) and _needs_decomposition(op)}
     for op, function in (theirs | OURS).items():
         if torch._C._dispatch_has_kernel(op.name()):
-            _C.register_decomposition(op._schema.name, op._schema.overload_name, function)
+            _C.register_decomposition(op._schema.name, op._schema.overload_name, hidden_from_dynamo(function))

@@ -1,7 +1,10 @@
 """Ops whose output shape depends on data. They compute on the device and read back only a count."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 
 from torchtpu._decompositions.table import LIBRARY, at, aten, decomposes, expect, positions, repeat, wide
 
@@ -17,6 +20,15 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     expect(mask.dtype == torch.bool, f"masked_select(): expected a boolean mask, got {mask.dtype}")
     x, mask = torch.broadcast_tensors(x, mask)
     return x.flatten()[mask.flatten()]
+
+
+@decomposes(aten.triu_indices.default)
+def triu_indices(rows: int, columns: int, offset: int, *, dtype: torch.dtype | None, **options: Any) -> Tensor:
+    """PyTorch's decomposition divides by the number of columns, which may be 0."""
+    if rows > 0 and columns > 0:
+        return decomposition_table[aten.triu_indices.default](rows, columns, offset, dtype=dtype or torch.long, device=options["device"])
+    expect(min(rows, columns) == 0, f"triu_indices(): expected sizes that are not negative, got {rows} and {columns}")
+    return torch.empty(2, 0, dtype=dtype or torch.long, device=options["device"])
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -1,9 +1,11 @@
-"""Fractional max pooling."""
+"""Fractional max pooling, and unpooling."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, positions
+from torchtpu._decompositions.table import aten, decomposes, expect, positions
 
 
 @decomposes(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
@@ -32,3 +34,21 @@ def backward(grad: Tensor, x: Tensor, kernel: list[int], _sizes: list[int], indi
     return (
         x.new_zeros(x.shape).flatten(first).scatter_add(-1, indices.flatten(first), grad.flatten(first)).view(x.shape)
     )
+
+
+@decomposes(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(x: Tensor, indices: Tensor, sizes: list[int], *window: list[int]) -> Tensor:
+    """PyTorch's decomposition lets an index out of range land in another plane."""
+    count = 3 if window else 2
+    name = f"max_unpool{count}d()"
+    expect(indices.dtype == torch.long, f"{name}: expected int64 indices, got {indices.dtype}")
+    expect(len(sizes) == count and min(sizes) >= 0, f"{name}: expected {count} output sizes, got {sizes}")
+    is_batch = x.dim() - count in (1, 2) and 0 not in x.shape[1:]
+    expect(is_batch and x.shape == indices.shape, f"{name}: got shapes {list(x.shape)} and {list(indices.shape)}")
+    expect(all(len(part) == 3 for part in window), f"{name}: expected three strides and paddings, got {window}")
+    expect(not window or min(window[0]) > 0, f"{name}: expected positive strides, got {window}")
+    planes = x.new_zeros(*x.shape[:-count], math.prod(sizes))
+    if planes.numel():
+        planes = planes.scatter(-1, indices.flatten(-count), x.flatten(-count))
+    layout = torch._prims_common.suggest_memory_format(x) if count == 2 else torch.contiguous_format
+    return planes.view(*x.shape[:-count], *sizes).contiguous(memory_format=layout)

@@ -56,7 +56,7 @@ def repeat(
     def step(values: list[Tensor]) -> list[Tensor]:
         return [values[0] + 1, values[1], *body(values[0], *values[2:]), *values[2 + len(state) :]]
 
-    final = _C.while_loop(lambda values: [values[0] < values[1]], step, [turn, turn + count, *state, *fixed])
+    final = _C.while_loop(lambda values: [values[0] < values[1]], step, [turn, turn + count, *state, *fixed], False)
     return final[2 : 2 + len(state)]
 
 

@@ -1,7 +1,9 @@
 """`torch.tpu`: the counterpart of `torch.cuda`."""
 
+import importlib
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,6 +62,7 @@ __all__ = [
     "device_of",
     "eager_mode",
     "empty_cache",
+    "export_stablehlo",
     "get_amp_supported_dtype",
     "get_device_name",
     "get_device_properties",
@@ -79,6 +82,7 @@ __all__ = [
     "memory_reserved",
     "memory_stats",
     "precision",
+    "rehearse",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
     "reset_stats",
@@ -96,6 +100,11 @@ __all__ = [
 
 eager_mode: EagerMode
 default_generators: tuple[torch.Generator, ...]
+export_stablehlo: Callable[..., Any]
+rehearse: Callable[..., Any]
+
+# To keep `import torch` quick.
+_IMPORTED_AT_FIRST_USE = {"export_stablehlo": "torchtpu._compile.export", "rehearse": "torchtpu._rehearsal.report"}
 
 # PyTorch calls these by name.
 _lazy_init = _startup.start
@@ -110,8 +119,9 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 def stats() -> dict[str, Any]:
     """What the device has done since `reset_stats`.
 
-    The keys are `compiles` (runs of XLA), `compile_seconds`, `cache_hits`, `launches`, `host_reads` and `fallbacks`,
-    which maps each op that ran on the CPU to how often it did.
+    The keys are `compiles` (runs of XLA), `compile_seconds`, `cache_hits`, `loads` (those hits that came from the disk
+    cache or a bundle), `launches`, `host_reads` and `fallbacks`, which maps each op that ran on the CPU to how often it
+    did.
     """
     return _C.stats()
 
@@ -129,6 +139,11 @@ class _Module(types.ModuleType):
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode) -> None:
         _modes.assign(mode)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _IMPORTED_AT_FIRST_USE:
+            raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")
+        return getattr(importlib.import_module(_IMPORTED_AT_FIRST_USE[name]), name)
 
     @property
     def _initialized(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchtpu import _C, _startup
+from torchtpu import _C, _chips, _startup
 
 Device = torch.device | str | int | None
 
@@ -80,12 +80,20 @@ class DeviceProperties:
     name: str
     platform: str
     total_memory: int
+    # What is published for a TPU of this kind. None on other platforms.
+    generation: str | None = None
+    matrix_unit_width: int | None = None
+    peak_bf16_flops: float | None = None
+    memory_bandwidth: float | None = None
 
 
 def get_device_properties(device: Device = None) -> DeviceProperties:
     index = index_of(device)
     init()
-    return DeviceProperties(_C.device_kind(index), _C.platform_name(), _C.capacity(index))
+    kind = _C.device_kind(index)
+    chip = _chips.generation_of(kind)
+    published = (chip.name, chip.matrix_unit, chip.bf16_flops, chip.hbm_bytes_per_second) if chip else ()
+    return DeviceProperties(kind, _C.platform_name(), _C.capacity(index), *published)
 
 
 def get_device_name(device: Device = None) -> str:

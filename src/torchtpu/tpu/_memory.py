@@ -1,4 +1,4 @@
-"""Memory statistics. They count the bytes of live tensors, computed or pending, and not a program's temporaries."""
+"""Memory statistics. "Allocated" is the bytes of live tensors, computed or pending. "Reserved" is what the plugin uses."""
 
 from typing import Any
 

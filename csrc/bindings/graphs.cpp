@@ -1,0 +1,127 @@
+// What torch.compile calls in place of an FX graph.
+#include <c10/util/flat_hash_map.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "bindings/python.h"
+#include "device/call.h"
+#include "device/formula.h"
+#include "device/graph.h"
+#include "device/scope.h"
+#include "engine/trace.h"
+
+namespace torchtpu::bindings {
+namespace {
+
+struct Unpacked {
+  explicit Unpacked(const py::list& given) {
+    values.reserve(given.size());
+    for (const py::handle item : given) {
+      if (THPVariable_Check(item.ptr())) {
+        values.emplace_back(THPVariable_Unpack(item.ptr()));
+      } else if (PyBool_Check(item.ptr())) {
+        values.emplace_back(item.cast<bool>());
+      } else if (PyLong_Check(item.ptr())) {
+        values.emplace_back(item.cast<int64_t>());
+      } else if (PyFloat_Check(item.ptr())) {
+        values.emplace_back(item.cast<double>());
+      } else {
+        is_plain = false;
+      }
+    }
+    for (const c10::IValue& value : values) arguments.push_back(&value);
+  }
+
+  std::vector<c10::IValue> values;
+  device::Arguments arguments;
+  bool is_plain = true;  // Whether all are tensors and real numbers.
+};
+
+// Its memo is guarded by the GIL.
+class Graph {
+ public:
+  explicit Graph(py::function replay) : replay_(std::move(replay)) {}
+
+  // Gives the results, or None if the graph cannot be one Function for such arguments.
+  py::object run(const py::list& given) {
+    const Unpacked unpacked(given);
+    if (!unpacked.is_plain) return py::none();
+    const device::Signature signature(unpacked.arguments);
+    const std::shared_ptr<const Variant> variant = variant_for(unpacked.arguments, signature);
+    if (!variant->lowered.function) return py::none();
+
+    std::vector<at::Tensor> tensors;
+    {
+      const py::gil_scoped_release unlocked;
+      // AOTAutograd runs a forward graph with gradients switched off.
+      const c10::AutoGradMode gradients(is_forward);
+      device::run_as_op(signature.device, is_forward, [&] {
+        tensors = device::call_for_tensors(variant->lowered, signature, "compiled graph");
+      });
+    }
+    py::list results(variant->others.size());
+    auto next = tensors.begin();
+    for (size_t i = 0; i < variant->others.size(); ++i) {
+      results[i] = variant->others[i] ? variant->others[i] : py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(*next++)));
+    }
+    return results;
+  }
+
+  std::optional<std::string> stablehlo(const py::list& given) {
+    const Unpacked unpacked(given);
+    const device::Signature signature(unpacked.arguments);
+    return device::print_graph(variant_for(unpacked.arguments, signature)->lowered, signature);
+  }
+
+  bool is_forward = false;  // Of a graph that has a backward graph.
+
+ private:
+  struct Variant {
+    lower::Lowered lowered;
+    std::vector<py::object> others;  // Each result that is no tensor, and null for each that is.
+  };
+
+  static constexpr size_t kMostVariants = 1024;
+
+  std::shared_ptr<const Variant> variant_for(const device::Arguments& arguments, const device::Signature& signature) {
+    if (const auto known = variants_.find(signature.hash); known != variants_.end()) return known->second;
+    const auto variant = std::make_shared<Variant>();
+    const auto replay = [&](const std::vector<c10::IValue>& stack) {
+      py::list stand_ins;
+      for (const c10::IValue& value : stack) stand_ins.append(torch::jit::toPyObject(value));
+      std::vector<at::Tensor> tensors;
+      for (const py::handle result : replay_(stand_ins)) {
+        const bool is_tensor = THPVariable_Check(result.ptr());
+        if (is_tensor) tensors.push_back(THPVariable_Unpack(result.ptr()));
+        variant->others.push_back(is_tensor ? py::object() : py::reinterpret_borrow<py::object>(result));
+      }
+      return tensors;
+    };
+    variant->lowered = device::trace_graph(replay, arguments, signature);
+    if (variants_.size() == kMostVariants) variants_.clear();
+    return variants_[signature.hash] = variant;
+  }
+
+  py::function replay_;
+  ska::flat_hash_map<ir::Hash, std::shared_ptr<const Variant>, ir::Hash::Bucket> variants_;
+};
+
+void describe_next_ops(const std::string& line, const std::string& origin, int phase) {
+  engine::setting() = {static_cast<engine::Phase>(phase), std::make_shared<std::string>(origin),
+                       line.empty() ? nullptr : std::make_shared<std::string>(line)};
+}
+
+}  // namespace
+
+void bind_graphs(py::module_& module) {
+  py::class_<Graph>(module, "Graph")
+      .def(py::init<py::function>())
+      .def_readwrite("is_forward", &Graph::is_forward)
+      .def("stablehlo", torch::wrap_pybind_function([](Graph& graph, const py::list& given) { return graph.stablehlo(given); }))
+      .def("run", torch::wrap_pybind_function([](Graph& graph, const py::list& given) { return graph.run(given); }));
+  module.def("describe_next_ops", describe_next_ops);
+  module.def("set_replays_formulas", [](bool replays) { device::replays_formulas = replays; });
+  module.def("forbid_tracing", torch::wrap_pybind_function(engine::Trace::forbid));
+}
+
+}  // namespace torchtpu::bindings

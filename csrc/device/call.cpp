@@ -1,0 +1,71 @@
+#include "device/call.h"
+
+#include "device/access.h"
+#include "device/generator.h"
+#include "device/scope.h"
+#include "engine/queue.h"
+#include "engine/runtime.h"
+#include "engine/trace.h"
+#include "ir/literal.h"
+
+namespace torchtpu::device {
+namespace {
+
+c10::SmallVector<uint64_t, 2> slot_values(const lower::Lowered& lowered, const Signature& signature) {
+  using Kind = lower::SlotSource::Kind;
+  for (const lower::Requirement& requirement : lowered.requirements) {
+    std::vector<c10::Scalar> numbers;
+    for (const size_t operand : requirement.operands) numbers.push_back(host_number(*signature.operands[operand]));
+    requirement.check(numbers);
+  }
+  c10::SmallVector<uint64_t, 2> values;
+  Draw state{};
+  for (const lower::SlotSource& source : lowered.slots) {
+    const ir::DType dtype = lowered.function->slots()[values.size()].dtype;
+    if (source.kind == Kind::Seed) state = draw(signature.generator, signature.device);
+    if (source.kind == Kind::Seed || source.kind == Kind::Offset) {
+      values.push_back(source.kind == Kind::Seed ? state.seed : state.offset);
+      continue;
+    }
+    const c10::Scalar number = host_number(*signature.operands[source.operand]);
+    if (source.must_fit) ir::check_fits(number, *source.must_fit);
+    values.push_back(ir::encode(source.kind == Kind::Imaginary ? number.toComplexDouble().imag() : number, dtype));
+  }
+  return values;
+}
+
+}  // namespace
+
+engine::ValueList call(const lower::Lowered& lowered, const Signature& signature, const char* name) {
+  const bool has_checks = !lowered.function->checks().empty();
+  engine::Call call{.function = lowered.function,
+                    .scalars = slot_values(lowered, signature),
+                    .site = {name, has_checks ? user_line() : nullptr},
+                    .touches_weights = signature.tracks_gradient};
+  if (!has_checks && lowered.function->results().empty()) return {};
+  call.inputs.reserve(lowered.inputs.size());
+  for (const size_t operand : lowered.inputs) call.inputs.push_back(read(signature.operands[operand]->toTensor()));
+  engine::ValueList values = engine::record(signature.device, std::move(call));
+  // In Debug mode a failed check raises before anything is written.
+  if (has_checks && engine::mode == engine::Mode::Debug && !engine::Trace::current()) {
+    engine::Queue::of(signature.device).synchronize();
+  }
+  engine::ValuePtr* next = values.end() - lowered.assigned.size();
+  for (const size_t operand : lowered.assigned) write(signature.operands[operand]->toTensor(), std::move(*next++));
+  values.pop_back_n(lowered.assigned.size());
+  return values;
+}
+
+std::vector<at::Tensor> call_for_tensors(const lower::Lowered& lowered, const Signature& signature, const char* name) {
+  engine::ValueList values = call(lowered, signature, name);
+  engine::ValuePtr* next = values.begin();
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(lowered.outputs.size());
+  for (const std::optional<lower::Geometry>& output : lowered.outputs) {
+    tensors.push_back(output ? new_tensor(signature.device, *output, output->numel() > 0 ? std::move(*next++) : nullptr)
+                             : at::Tensor());
+  }
+  return tensors;
+}
+
+}  // namespace torchtpu::device

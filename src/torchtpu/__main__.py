@@ -1,0 +1,5 @@
+import sys
+
+from torchtpu._commands import main
+
+sys.exit(main())

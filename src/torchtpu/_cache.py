@@ -1,0 +1,89 @@
+"""Where the compilation cache is, and what its entries are good for. The core reads and writes them."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import platform
+import re
+from pathlib import Path
+
+from torchtpu import _C, _chips, _platform
+
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(bin|part)")
+
+Compiler = dict[str, str]
+
+
+def folder() -> Path | None:
+    """None if the cache is switched off."""
+    named = os.environ.get("TORCH_TPU_CACHE_DIR", "").strip()
+    if named.lower() in ("off", "0", "false", "no", "none"):
+        return None
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(named or os.path.join(base, "torchtpu"))).absolute()
+
+
+@functools.cache
+def _fingerprint(plugin: str) -> str:
+    """The same for the same build on any machine. The build's id is at the start, and hashing all would take seconds."""
+    with open(plugin, "rb") as file:
+        start = file.read(1 << 16)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - (1 << 16), 0))
+        return hashlib.sha256(start + file.read() + str(size).encode()).hexdigest()[:16]
+
+
+def _processor() -> str:
+    features = ""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return f"{platform.machine()} {hashlib.sha256(features.encode()).hexdigest()[:16]}"
+
+
+def describe_compiler(plugin: str, kind: str) -> Compiler:
+    """All that an executable depends on besides its program and the compile options."""
+    generation = _chips.generation_of(kind)
+    return {
+        "plugin build": _fingerprint(plugin),
+        "device": generation.name if generation else f"{kind} {_processor()}",
+        **{name: os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")},
+    }
+
+
+def live_compiler() -> Compiler:
+    return describe_compiler(_platform.choose().plugin, _C.device_kind(0))
+
+
+def store(place: Path, compiler: Compiler, private: bool) -> _C.Store:
+    return _C.Store(os.fsencode(place), json.dumps(compiler, sort_keys=True), private)
+
+
+def open_store() -> _C.Store | None:
+    place = folder()
+    # The CPU plugin divides loops among the cores that it has when it compiles.
+    cores = str(len(os.sched_getaffinity(0))) if _C.platform_name() == "cpu" else ""
+    return store(place, live_compiler() | {"cores": cores}, private=True) if place else None
+
+
+def entries(place: Path) -> dict[Path, int]:
+    """The size of each of our files. Other processes may be removing them."""
+    sizes = {}
+    for path in place.iterdir() if place.is_dir() else ():
+        with contextlib.suppress(FileNotFoundError):
+            if _ENTRY.fullmatch(path.name):
+                sizes[path] = path.stat().st_size
+    return sizes
+
+
+def limit(place: Path) -> int:
+    try:
+        return int((place / "limit").read_text())
+    except (OSError, ValueError):
+        return _C.DEFAULT_CACHE_LIMIT
+
+
+def set_limit(place: Path, size: int) -> None:
+    place.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (place / "limit").write_text(f"{size}\n")

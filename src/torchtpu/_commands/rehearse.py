@@ -1,0 +1,65 @@
+"""Tells how a script would go on a TPU, without one. Exits with 1 if it does not fit, and 2 if the script is at fault."""
+
+import argparse
+import json
+import math
+import sys
+from pathlib import Path
+
+from torchtpu import _chipless, _chips
+from torchtpu._commands import script
+from torchtpu._rehearsal import page, text
+from torchtpu._rehearsal.observer import Observer
+from torchtpu._rehearsal.report import MAX_LAUNCHES, Report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target", action="append", required=True, help="such as v5e-1; several, repeated or with commas, are compared"
+    )
+    parser.add_argument("--price", action="append", default=[], help="of one chip for an hour: one, or one a target")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write the report as one page")
+    script.add_arguments(parser, MAX_LAUNCHES)
+
+
+def _prices(given: list[str], count: int) -> list[float | None]:
+    words = [word for listed in given for word in listed.split(",")]
+    problem = ValueError(f"expected one price, or one for each of the {count} targets, got {', '.join(words)}")
+    try:
+        prices = [float(word) for word in words]
+    except ValueError:
+        raise problem from None
+    if len(prices) not in (0, 1, count) or not all(0 <= price < math.inf for price in prices):
+        raise problem
+    return [prices[i % len(prices)] if prices else None for i in range(count)]
+
+
+def run(options: argparse.Namespace) -> int:
+    targets = [_chips.parse_target(name) for listed in options.target for name in listed.split(",")]
+    prices = _prices(options.price, len(targets))
+    for path in filter(None, (options.json, options.html)):
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    _chipless.topology(targets[0].generation)
+
+    observer = Observer(options.max_launches, stops_when_steady=True)
+    outcome = script.rehearse(observer, options)
+    reports = []
+    for target, price in zip(targets, prices, strict=True):
+        report = Report(observer, target)
+        report._files = outcome.files_not_written
+        print(f"torchtpu: compiling {len(report.programs)} programs for {target.name}", file=sys.stderr)
+        reports.append(report.to_dict(price))
+        if outcome.failure:
+            reports[-1]["notes"].insert(0, outcome.failure)
+
+    is_usable = observer.notes.launches and not observer.trains_on_cpu
+    print(text.render(reports) if is_usable else outcome.failure or reports[0]["notes"][0])
+    if options.json:
+        options.json.write_text(json.dumps({"format": 1, "script": options.script, "reports": reports}, indent=1))
+    if options.html:
+        options.html.write_text(page.render(reports, options.script), "utf-8", "replace")
+    if outcome.failure or not is_usable:
+        return 2
+    return 0 if all(report["fits"] for report in reports) else 1

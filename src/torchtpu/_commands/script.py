@@ -1,0 +1,62 @@
+"""Runs the user's script under a rehearsal."""
+
+import argparse
+import os
+import re
+import runpy
+import sys
+import traceback
+from dataclasses import dataclass
+
+from torchtpu import _frames
+from torchtpu._rehearsal.observer import Observer, Stop
+from torchtpu._rehearsal.report import observing
+
+
+@dataclass
+class Outcome:
+    files_not_written: list[str]
+    failure: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser, max_launches: int, is_optional: bool = False) -> None:
+    parser.add_argument("--run", action="store_true", help="compute every value, on the CPU plugin")
+    parser.add_argument("--max-launches", type=int, default=max_launches, metavar="N", help="default: %(default)s")
+    parser.add_argument("script", nargs="?" if is_optional else None, help="a Python script, unmodified")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+
+
+def _explain(error: Exception, script: str) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((*_frames.INTERNALS, *_frames.libraries()))]
+    place = f"{own[-1].filename}:{own[-1].lineno}" if own else script
+    if re.search("cuda|nvidia|nccl", str(error), re.I):
+        return f'The script calls CUDA at {place}. Use "tpu" for "cuda", and torch.tpu for torch.cuda.'
+    traceback.print_exception(error)
+    hint = ' Was the model or an input left on the CPU? Move both to "tpu".' if "same device" in str(error) else ""
+    return f"The script raised {type(error).__name__} at {place}.{hint}"
+
+
+def rehearse(observer: Observer, options: argparse.Namespace) -> Outcome:
+    script = options.script
+    if not os.path.isfile(script):
+        raise FileNotFoundError(f"expected a Python script, but there is no file {script!r}")
+    sys.argv = [script, *options.arguments]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    folder = os.getcwd()
+    with observing(observer, options.run) as kept:
+        outcome = Outcome(kept)
+        try:
+            # Its variables are held to the end, so that the last cut sees the tensors that a real run would.
+            _variables = runpy.run_path(script, run_name="__main__")
+            observer.flush()
+        except Stop:
+            observer.drop_unfinished_step()
+        except SystemExit as request:
+            outcome.failure = f"The script exited with {request.code!r}." if request.code else ""
+        except Exception as error:
+            outcome.failure = _explain(error, script)
+    os.chdir(folder)
+    if outcome.failure and observer.has_read_placeholder:
+        outcome.failure += " It had read placeholders, which may be the cause; --run computes real values."
+    return outcome

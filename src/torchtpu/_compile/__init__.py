@@ -1,0 +1,1 @@
+"""torch.compile and torch.export, by the lowerings of eager mode."""

@@ -1,0 +1,103 @@
+"""Replays an ATen graph on the device's kernels: once into a Function if it can be one, and else op by op."""
+
+import enum
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._functorch.partitioners import must_recompute
+from torch.utils._pytree import tree_leaves
+
+from torchtpu import _C, _frames
+from torchtpu._compile import control_flow
+from torchtpu._origins import Origin
+
+aten = torch.ops.aten
+
+
+class Role(enum.Enum):
+    """The values are those of the core's phases."""
+
+    INFERENCE = 0
+    FORWARD = 1
+    BACKWARD = 2
+
+
+_RECOMPUTE = 3
+
+
+def _line_of(node: fx.Node) -> str:
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    for foreign in (_frames.INTERNALS + _frames.libraries(), _frames.INTERNALS):
+        if own := [f"{file}:{line}" for file, line in frames if not file.startswith(foreign)]:
+            return own[-1]
+    return ""
+
+
+def _module_of(node: fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
+    return ".".join(word for word in re.findall(r"\w+", list(stack.values())[-1][0])[2:] if word != "_modules")
+
+
+def _is_repeatable(node: fx.Node) -> bool:
+    """A user's op may do anything in Python, which a trace would do only once."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return node.target in control_flow.LOWERINGS
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target.namespace in ("aten", "prims", "torchtpu") and node.target is not aten._print.default
+    return True
+
+
+class _Tracer(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, role: Role) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._role = role
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.op != "call_function":
+            return super().run_node(node)
+        is_backward, line = self._role is Role.BACKWARD, _line_of(node)
+        phase = _RECOMPUTE if is_backward and must_recompute(node) else self._role.value
+        _C.describe_next_ops(line, Origin(line, _module_of(node), is_backward).encode(), phase)
+        try:
+            if lower := control_flow.LOWERINGS.get(node.target):
+                return lower(tree_leaves(node.meta.get("val")), *self.fetch_args_kwargs_from_env(node)[0])
+            return super().run_node(node)
+        except Exception as error:
+            if line and len(error.args) == 1 and isinstance(error.args[0], str):
+                error.args = (f"{error.args[0]}\n  issued at {line}",)
+            raise
+
+
+class Core:
+    def __init__(self, module: fx.GraphModule, role: Role, by_formulas: bool, may_trace: bool = True) -> None:
+        parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+        for part in parts:
+            for node in part.graph.nodes:
+                # The graph is functional, and our strides need not be those that the view was traced on.
+                if node.target in (aten.view.default, aten._unsafe_view.default):
+                    node.target = aten.reshape.default
+            part.recompile()
+        given = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        devices = {x.device for x in given if isinstance(x, Tensor) and (x.dim() or not x.is_cpu)}
+        is_on_one_device = len(devices) <= 1 and all(device.type == "tpu" for device in devices)
+        is_dense = all(x.layout == torch.strided for x in given if isinstance(x, Tensor))
+        is_repeatable = all(_is_repeatable(node) for part in parts for node in part.graph.nodes)
+
+        def replay(arguments: list[Any]) -> list[Any]:
+            _C.set_replays_formulas(by_formulas)
+            try:
+                return _Tracer(module, role).run(*arguments)
+            finally:
+                _C.set_replays_formulas(False)
+
+        self._op_by_op = module.forward
+        self.graph = _C.Graph(replay) if may_trace and is_on_one_device and is_dense and is_repeatable else None
+        if self.graph:
+            self.graph.is_forward = role is Role.FORWARD
+
+    def run(self, arguments: list[Any]) -> list[Any]:
+        results = self.graph.run(arguments) if self.graph else None
+        return self._op_by_op(*arguments) if results is None else results

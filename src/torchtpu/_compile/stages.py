@@ -1,0 +1,147 @@
+"""Divides an ATen graph into what the host does at each call, and the core that becomes one Function."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils._pytree import tree_leaves
+
+from torchtpu._compile.replay import Core, Role
+
+aten = torch.ops.aten
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _views_down_to_base(node: fx.Node) -> list[fx.Node]:
+    chain = [node]
+    while _is_view(chain[-1]):
+        chain.append(chain[-1].all_input_nodes[0])
+    return chain
+
+
+def _with_ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def _host_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Those that run before the core. Arithmetic on CPU scalars is left to the core, which takes them as data."""
+    on_cpu: set[fx.Node] = set()
+    needed = []
+    for node in graph.nodes:
+        values = tensors_of(node)
+        reads_cpu = all(source in on_cpu for source in node.all_input_nodes)
+        if node.op == "output" or (node.op == "get_attr" and not values):
+            continue
+        if reads_cpu and all(value.is_cpu for value in values):
+            on_cpu.add(node)
+            is_plain_scalar = all(value.dim() == 0 and value.dtype != torch.float64 for value in values)
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            is_arithmetic = any(map(tensors_of, node.all_input_nodes)) and not is_random and "device" not in node.kwargs
+            is_seen = _mutates(node) or any(user.op == "output" for user in node.users)
+            if is_seen or not (values and is_plain_scalar and is_arithmetic):
+                needed.append(node)
+        elif node.op == "get_attr" or (
+            reads_cpu and node.target is aten._to_copy.default and tensors_of(node.all_input_nodes[0])[0].dim()
+        ):
+            needed.append(node)
+    return _with_ancestors(needed) | set(graph.find_nodes(op="placeholder"))
+
+
+def _lay_out(x: Tensor, order: list[int]) -> Tensor:
+    """`x` with its dimensions in memory in `order`. That changes no value, and so costs the device nothing."""
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def _keep_traced_layout(node: fx.Node) -> None:
+    """Views were traced on the fake tensor's strides, and some of our kernels give the CPU's instead."""
+    if node.op != "call_function" or _mutates(node):
+        return
+    strides = [optimization_hint(stride) for stride in tensors_of(node)[0].stride()]
+    with node.graph.inserting_after(node):
+        fixed = node.graph.call_function(_lay_out, (node, sorted(range(len(strides)), key=lambda dim: -strides[dim])))
+    fixed.meta = node.meta.copy()
+    node.replace_all_uses_with(fixed, delete_user_cb=lambda user: user is not fixed)
+
+
+def _aliasing_outputs(graph: fx.Graph, visible: int | None) -> list[fx.Node]:
+    """Those that must share a storage with an input or with each other, which a Function's results never do."""
+    outputs = [node for node in graph.output_node().args[0][:visible] if isinstance(node, fx.Node)]  # type: ignore[index]
+    bases = Counter(_views_down_to_base(node)[-1] for node in set(outputs))
+    shared = {base for base, count in bases.items() if count > 1 or base.op != "call_function" or _mutates(base)}
+    return [node for node in outputs if _is_view(node) and _views_down_to_base(node)[-1] in shared]
+
+
+def _extract(module: fx.GraphModule, nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> fx.GraphModule:
+    graph, copies = fx.Graph(), {}
+    for node in inputs:
+        copies[node] = graph.placeholder(f"{node.name}_in")
+        copies[node].meta = node.meta.copy()
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(fx.map_arg(outputs, copies.__getitem__))
+    return fx.GraphModule(module, graph)
+
+
+def build(module: fx.GraphModule, role: Role, visible: int | None, by_formulas: bool) -> Callable[..., Any]:
+    """A function that does what `module` does. Its first `visible` outputs keep their aliasing."""
+    module = _extract(module, *_whole(module.graph))
+    graph = module.graph
+    strided = [node.all_input_nodes[0] for node in graph.nodes if "as_strided" in str(node.target)]
+    for base in {_views_down_to_base(node)[-1] for node in (*strided, *_aliasing_outputs(graph, visible))}:
+        _keep_traced_layout(base)
+
+    host = _host_nodes(graph)
+    # The core reads its CPU arguments when it is called, so their updates come after it.
+    updates = {node for node in host if _mutates(node)}
+    views = {view for node in _aliasing_outputs(graph, visible) for view in _views_down_to_base(node)[:-1]}
+    tail = (views - host) | {node for node in host if _with_ancestors([node]) & updates} if updates else views - host
+    tail |= {graph.output_node()}
+    outputs = list(dict.fromkeys(x for node in graph.nodes if node in tail for x in node.all_input_nodes))
+    outputs = [node for node in outputs if node not in host and node not in tail]
+    inside = _with_ancestors(node for node in graph.nodes if node not in host and node not in tail) - host
+    nodes = [node for node in graph.nodes if node in inside]
+    inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source in host))
+    reads_input_strides = any(_views_down_to_base(node)[-1] in host for node in strided)
+    core = Core(_extract(module, nodes, inputs, outputs), role, by_formulas, may_trace=not reads_input_strides)
+
+    def call_core(arguments: list[Any]) -> list[Any]:
+        return core.run(arguments)
+
+    outer, copies = fx.Graph(), {}
+    for node in graph.nodes:
+        if node in host and (node not in tail or node in inputs):
+            copies[node] = outer.node_copy(node, copies.__getitem__)
+    results = outer.call_function(call_core, ([copies[node] for node in inputs],))
+    for i, node in enumerate(outputs):
+        copies[node] = outer.call_function(operator.getitem, (results, i))
+    for node in graph.nodes:
+        if node in tail and node not in copies:
+            copies[node] = outer.node_copy(node, copies.__getitem__)
+    return fx.GraphModule(module, outer).forward
+
+
+def _whole(graph: fx.Graph) -> tuple[list[fx.Node], list[fx.Node], Any]:
+    nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    return nodes, list(graph.find_nodes(op="placeholder")), list(graph.output_node().args[0])  # type: ignore[arg-type]

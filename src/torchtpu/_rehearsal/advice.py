@@ -1,0 +1,111 @@
+"""What in a step wastes the hardware, with the line to change and an estimate of the gain."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torchtpu import _chips, _origins
+from torchtpu._rehearsal.programs import Program
+
+# Assumed, since the compiler knows nothing of the host: the time for which a round trip leaves the device idle.
+_ROUND_TRIP_SECONDS = 0.0005
+_LEAST_SHARE = 0.002
+_MOST_OF_A_KIND = 5
+
+_LOCATION = re.compile(r' loc\("([^"]*)"\)$')
+_TYPES = re.compile(r"\} : \(tensor<((?:\d+x)*)(\w+)>, tensor<((?:\d+x)*)\w+>\)")
+_DOT = re.compile(r"rhs_batching_dimensions = \[(.*?)\].*rhs_contracting_dimensions = \[(.*?)\]")
+_KERNEL = re.compile(r"conv<\[.*?\]x\[(.*?)\]")
+
+Key = tuple[str, _origins.Origin]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    key: Key
+    text: str
+    saving: float  # The share of the op's time.
+
+
+def _matrix_widths(line: str, sizes: list[int]) -> tuple[int, int]:
+    """The two sizes that lie along the matrix unit's sides."""
+    if dot := _DOT.search(line):
+        batch, summed = ([int(dim) for dim in re.findall(r"\d+", dims)] for dims in dot.groups())
+        free = [size for dim, size in enumerate(sizes) if dim not in batch + summed]
+        return math.prod(sizes[dim] for dim in summed), math.prod(free)
+    roles = _KERNEL.findall(line)[0].split(", ")
+    return math.prod(sizes) // sizes[roles.index("o")], sizes[roles.index("o")]
+
+
+def _in_text(program: Program, unit: int) -> Iterator[Finding]:
+    for line in program.stablehlo.splitlines():
+        location = _LOCATION.search(line)
+        if not location:
+            continue
+        key = _origins.decode(location[1])
+        if "xf64>" in line:
+            yield Finding("float64", key, "float64 is emulated on a TPU; use float32", 0.9)
+        types = _TYPES.search(line) if "stablehlo.dot_general" in line or "stablehlo.convolution" in line else None
+        if not types:
+            continue
+        if "precision HIGHEST" in line and types[2] == "f32":
+            remedy = 'use bfloat16 autocast, or torch.set_float32_matmul_precision("medium")'
+            yield Finding("precision", key, f"float32 products at the highest precision take six passes; {remedy}", 5 / 6)
+        widths = _matrix_widths(line, [int(size) for size in re.findall(r"\d+", types[3])])
+        filled = {width: width / (-(-width // unit) * unit) for width in widths}
+        if (worst := min(filled, key=filled.__getitem__)) and filled[worst] < 0.9:
+            noun = "head size or sequence length" if "attention" in key[0] else "width"
+            words = f"a {noun} of {worst} fills {filled[worst]:.0%} of the {unit}-wide matrix unit"
+            yield Finding("matrix unit", key, f"{words}; use a multiple of {unit}", 1 - filled[worst])
+
+
+def _in_compiled(program: Program) -> Iterator[Finding]:
+    for item in program._compiled.instructions:
+        size = math.prod(item.shape)
+        if size >= 4096 and item.padded_size > 1.25 * size:
+            words = f"a tensor of shape {list(item.shape)} is padded to {item.padded_size / size:.1f} times its size"
+            remedy = "tiles are 8 by 128, so give it a dimension that is a multiple of 128"
+            yield Finding("padding", (item.op, item.origin), f"{words}; {remedy}", 1 - size / item.padded_size)
+
+
+def for_step(
+    launches: dict[Program, float], events: dict[tuple[str, str], float], generation: _chips.Generation
+) -> list[dict[str, Any]]:
+    gains: dict[tuple[str, str], float] = defaultdict(float)  # In seconds, by kind and line.
+    texts: dict[tuple[str, str], str] = {}
+    total = 0.0
+    for program, count in launches.items():
+        seconds: dict[Key, float] = defaultdict(float)
+        for item in program._compiled.instructions:
+            seconds[item.op, item.origin] += item.cycles * count / generation.hertz
+        total += sum(seconds.values())
+        findings = (*_in_text(program, generation.matrix_unit), *_in_compiled(program))
+        # An op counts once for each kind, by its greatest saving.
+        for found in {(f.kind, f.key): f for f in sorted(findings, key=lambda f: f.saving)}.values():
+            gains[found.kind, found.key[1].line] += seconds[found.key] * found.saving
+            if not found.key[1].is_backward or (found.kind, found.key[1].line) not in texts:
+                texts[found.kind, found.key[1].line] = found.text
+
+    assumed = f"a round trip is assumed to cost {_ROUND_TRIP_SECONDS * 1e3:g} ms, and the transfer is not counted"
+    for (event, line), count in events.items():
+        if event == "read inside the step":
+            kind, words = "host read", "a read by the host cuts the step in two; read after optimizer.step(), or not at all"
+        elif not event.endswith("read"):
+            kind, words = "fallback", f"{event} runs on the CPU, and the device waits for it"
+        else:
+            continue
+        gains[kind, line] += count * _ROUND_TRIP_SECONDS
+        texts[kind, line] = f"{words} ({assumed})"
+
+    items: list[dict[str, Any]] = []
+    for (kind, line), gain in sorted(gains.items(), key=lambda item: -item[1]):
+        share = gain / (total + gain if kind in ("host read", "fallback") else total) if gain else 0
+        is_minor = kind in ("matrix unit", "padding") and share < _LEAST_SHARE
+        if line and not is_minor and sum(item["kind"] == kind for item in items) < _MOST_OF_A_KIND:
+            gain_fields = {"estimated_gain_seconds": gain, "estimated_gain_share": share}
+            items.append({"kind": kind, "line": line, "text": texts[kind, line], **gain_fields})
+    return items

@@ -1,0 +1,204 @@
+"""Watches a rehearsed script: where each op comes from, where its steps end, and what it reads."""
+
+import contextlib
+import gc
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
+
+from torchtpu import _C, _origins, _startup
+from torchtpu._frames import hidden_from_dynamo
+from torchtpu._origins import Origin
+
+_STEADY_STEPS = 3
+_MOST_UNSTEADY_STEPS = 12
+
+
+class Stop(BaseException):
+    """Ends a rehearsed script. It is no Exception, so that the script's own handlers let it pass."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The counts at the end of a step."""
+
+    launches: int
+    programs: int
+    samples: int
+    events: Counter[tuple[str, str]]
+
+
+@dataclass
+class Notes:
+    """What `Report.clear` forgets."""
+
+    launches: list[_C.NotedLaunch] = field(default_factory=list)
+    events: Counter[tuple[str, str]] = field(default_factory=Counter)  # By what happened, and at which line.
+    optimizer_steps: list[Mark] = field(default_factory=list)
+    model_calls: list[Mark] = field(default_factory=list)
+    samples: int = 0
+    first_model_launch: int | None = None
+
+
+def _storages(tensors: Iterable[object]) -> dict[int, int]:
+    dense = (x for x in tensors if isinstance(x, torch.Tensor) and x.device.type == "tpu" and x.layout == torch.strided)
+    return {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in dense}
+
+
+class Observer:
+    def __init__(self, max_launches: int, stops_when_steady: bool, for_tpu: bool = True) -> None:
+        self.programs: list[_C.NotedProgram] = []
+        self.notes = Notes()
+        self.parameter_bytes = self.state_bytes = 0
+        self.has_read_placeholder = self.trains_on_cpu = False
+        self.stopped_because = ""
+        self._max_launches, self._stops_when_steady = max_launches, stops_when_steady
+        self._for_tpu = for_tpu
+        self._is_watching = False
+        self._work = 0
+        self._is_in_step = False
+        self._has_optimizer = False
+        self._names: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
+        self._optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+        self._largest_model = 0
+        self._forward_origins: dict[int, Origin] = {}
+
+    @contextlib.contextmanager
+    def watching(self, has_data: bool) -> Iterator[None]:
+        _startup.start()
+        _C.begin_rehearsal(has_data, hidden_from_dynamo(self._observe))
+        targeted = _C.exchange_targets_tpu(self._for_tpu)
+        self._is_watching = True
+        hook = register_optimizer_step_post_hook(self._end_optimizer_step)
+        try:
+            yield
+        finally:
+            hook.remove()
+            try:
+                self.flush()
+            finally:
+                self._is_watching = False
+                _C.exchange_targets_tpu(targeted)
+                _C.end_rehearsal()
+
+    def flush(self) -> None:
+        if self._is_watching:
+            _C.flush()
+            self._collect()
+
+    def drop_unfinished_step(self) -> None:
+        """A script that is stopped still holds what it would have dropped, so its last program is not a real one."""
+        self._is_watching = False
+        _C.flush()
+
+    def _collect(self) -> None:
+        programs, launches = _C.take_notes()
+        self.programs += programs
+        self.notes.launches += launches
+        self._work += len(launches)
+
+    def _observe(self, event: str) -> str:
+        self._collect()
+        node = torch._C._current_autograd_node()
+        if event == "op":
+            origin = self._origin(node).encode()
+        else:
+            origin, line = "", _C.user_line()
+            self.notes.events[event, line] += 1
+            self.has_read_placeholder |= event == "placeholder read"
+            self._work += event.endswith("read")
+            if event.endswith("read") and (self._is_in_step or _origins.running_modules()):
+                self.notes.events["read inside the step", line] += 1
+        if self._work > self._max_launches and node is None:
+            self._stop(f"it reached the cap of {self._max_launches} launches and reads")
+        return origin
+
+    def _stop(self, reason: str) -> None:
+        self.stopped_because = reason
+        raise Stop
+
+    def _origin(self, node: Any) -> Origin:
+        if node is not None:
+            forward = self._forward_origins.get(node._sequence_nr(), Origin())
+            return Origin(forward.line, forward.module, is_backward=True)
+        calls: list[dict[str, Any]] = _origins.running_modules()
+        module = ""
+        if calls:
+            root = calls[-1]["self"]
+            if "_is_rehearsed" not in calls[-1]:
+                calls[-1]["_is_rehearsed"] = True
+                self._begin_model_call(root, (calls[-1]["args"], calls[-1]["kwargs"]))
+            module = self._names.get(root, {}).get(id(calls[0]["self"])) or type(calls[0]["self"]).__name__
+        origin = Origin(_C.user_line(), module)
+        if torch.is_grad_enabled():
+            # Views make autograd nodes too, and belong to the op that reads them.
+            for number in range(torch.autograd._get_sequence_nr() - 1, -1, -1):
+                if number in self._forward_origins or not self._forward_origins:
+                    self._forward_origins.setdefault(number, origin)
+                    break
+                self._forward_origins[number] = origin
+        return origin
+
+    def _mark(self) -> Mark:
+        return Mark(len(self.notes.launches), len(self.programs), self.notes.samples, self.notes.events.copy())
+
+    def _begin_model_call(self, root: torch.nn.Module, arguments: object) -> None:
+        self._names[root] = {id(module): name for name, module in root.named_modules()}
+        self._weigh()
+        size = sum(parameter.numel() for parameter in root.parameters())
+        if size == 0 or size < self._largest_model:
+            return
+        self._largest_model = size
+        self._is_in_step |= torch.is_grad_enabled() and bool(self._optimizers)
+        if self.notes.first_model_launch is None:
+            self.notes.first_model_launch = len(self.notes.launches)
+        self.notes.model_calls.append(self._mark())
+        self.notes.samples += next((len(x) for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.dim()), 0)
+        reason = self._reason_to_stop(self.notes.model_calls)
+        if reason and not self._has_optimizer:
+            # A script may evaluate before it trains.
+            self._has_optimizer = any(issubclass(type(item), torch.optim.Optimizer) for item in gc.get_objects())
+            if not self._has_optimizer:
+                self._stop(reason)
+
+    def _end_optimizer_step(self, optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._count_step(optimizer)
+
+    def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._collect()
+        self._has_optimizer, self._is_in_step = True, False
+        self._optimizers.setdefault(optimizer, len(self._optimizers))
+        self._weigh()
+        if self._optimizers[optimizer] > min(self._optimizers.values()):
+            return
+        self.notes.optimizer_steps.append(self._mark())
+        devices = {parameter.device.type for group in optimizer.param_groups for parameter in group["params"]}
+        self.trains_on_cpu = devices == {"cpu"}
+        if self.trains_on_cpu and self._stops_when_steady and not self.notes.launches:
+            self._stop("it trains on the CPU")
+        if reason := self._reason_to_stop(self.notes.optimizer_steps):
+            self._stop(reason)
+
+    def _reason_to_stop(self, marks: list[Mark]) -> str:
+        if not self._stops_when_steady or len(marks) <= _STEADY_STEPS + 1:
+            return ""
+        # A loop without reads launches several steps at once.
+        cuts = [b for a, b in itertools.pairwise(marks) if b.launches > a.launches]
+        if len(cuts) > _STEADY_STEPS and cuts[-1].programs == cuts[-1 - _STEADY_STEPS].programs:
+            return "its steps had become steady"
+        return f"it still made new programs after {len(marks)} steps" if len(cuts) > _MOST_UNSTEADY_STEPS else ""
+
+    def _weigh(self) -> None:
+        weights = _storages(x for root in self._names for x in (*root.parameters(), *root.buffers()))
+        weights |= _storages(x for o in self._optimizers for group in o.param_groups for x in group["params"])
+        state = _storages(x for o in self._optimizers for entry in o.state.values() for x in tree_leaves(entry))
+        self.parameter_bytes = max(self.parameter_bytes, sum(weights.values()))
+        self.state_bytes = max(self.state_bytes, sum(state.values()))

@@ -1,0 +1,74 @@
+"""A rehearsed program, and what the TPU compiler makes of it."""
+
+import re
+import time
+from dataclasses import dataclass, field
+
+from torchtpu import _C, _chipless, _chips
+from torchtpu._rehearsal import hlo
+
+_TOO_LARGE = re.compile(r"Used ([\d.]+)([KMGT]?) of [\d.]+[KMGT]? hbm|\(([\d.]+)([KMGT]?)\) exceeds available HBM", re.I)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    hbm_bytes: int
+    seconds: float
+    instructions: list[hlo.Instruction] = field(default_factory=list)
+    refusal: str = ""  # The compiler's words, if the program is too large for the chip.
+
+
+class Program:
+    """One program of a rehearsal, with how often it was launched. It is compiled when its cost is first asked for."""
+
+    def __init__(self, noted: _C.NotedProgram, generation: _chips.Generation) -> None:
+        self.launches = 0
+        self._noted, self._generation = noted, generation
+
+    @property
+    def stablehlo(self) -> str:
+        """Its text, with the op, the line and the module of each instruction as a location."""
+        return self._noted.located_text
+
+    @property
+    def hbm_bytes(self) -> int:
+        """What one launch needs: its arguments, its results and its temporaries."""
+        return self._compiled.hbm_bytes
+
+    @property
+    def cycles(self) -> int:
+        """The compiler's estimate for one launch. Loops count as nothing."""
+        return sum(instruction.cycles for instruction in self._compiled.instructions)
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._compiled.seconds
+
+    @property
+    def _compiled(self) -> Compiled:
+        # Python 3.11's cached_property would let only one program compile at a time.
+        if "_outcome" not in vars(self):
+            self._outcome = self._compile()
+        return self._outcome
+
+    def _compile(self) -> Compiled:
+        topology, start = _chipless.topology(self._generation), time.perf_counter()
+        try:
+            binary = topology.compile(self.stablehlo)
+        except RuntimeError as error:
+            if not re.search("RESOURCE_EXHAUSTED|out of memory|would exceed memory|exceeds available", str(error), re.I):
+                raise RuntimeError(f"the compiler for {self._generation.name} refused a program: {error}") from None
+            return Compiled(self._bytes_refused(str(error)), time.perf_counter() - start, refusal=str(error))
+        seconds = time.perf_counter() - start
+        return Compiled(sum(binary.footprint()), seconds, hlo.instructions(binary.optimized_program()))
+
+    def _bytes_refused(self, message: str) -> int:
+        """At least this much. The compiler says how much only for some of the ways in which a program is too large."""
+        known = [self._noted.input_bytes + self._noted.output_bytes, self._generation.hbm_bytes + 1]
+        if match := _TOO_LARGE.search(message):
+            number, unit = match.group(1, 2) if match[1] else match.group(3, 4)
+            size = int(float(number) * 1024 ** " KMGT".index(unit or " "))
+            # What it calls temporaries include the results.
+            known.append(size if match[1] else size + self._noted.input_bytes)
+        known += [int(size) for size in re.findall(r"Allocation \(size=(\d+)\)", message)]
+        return max(known)

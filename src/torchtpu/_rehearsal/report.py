@@ -1,0 +1,210 @@
+"""`torch.tpu.rehearse`, and the report that it gives."""
+
+import contextlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from torchtpu import _C, _chipless, _chips
+from torchtpu._rehearsal import advice, files, text
+from torchtpu._rehearsal.observer import Notes, Observer, Stop
+from torchtpu._rehearsal.programs import Program
+
+MAX_LAUNCHES = 10_000
+_OPS_SHOWN = 15
+
+NOT_COVERED = (
+    "Times are the compiler's estimates, not measurements. They leave out the host, transfers, launch overhead, "
+    "loops, custom kernels and collectives."
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    """The mean of the last steps, which can be a fraction of a launch."""
+
+    launches: dict[Program, float]
+    events: dict[tuple[str, str], float]
+    samples: float
+
+
+class Report:
+    """What a rehearsal has launched so far, as it would go on `target`. `str()` gives a table."""
+
+    def __init__(self, observer: Observer, target: _chips.Target) -> None:
+        self._observer, self._target = observer, target
+        self._all: list[Program] = []
+        self._files: list[str] = []
+
+    @property
+    def programs(self) -> list[Program]:
+        """In the order of their first launch."""
+        self._observer.flush()
+        self._all += (Program(noted, self._target.generation) for noted in self._observer.programs[len(self._all) :])
+        counts = Counter(launch.program for launch in self._observer.notes.launches)
+        for number, count in counts.items():
+            self._all[number].launches = count
+        return [self._all[number] for number in counts]
+
+    @property
+    def hbm_bytes(self) -> int:
+        """The peak on one chip: a program's needs, and the other tensors that live while it runs."""
+        return max(self._timeline(), default=0)
+
+    @property
+    def fits(self) -> bool:
+        return self.hbm_bytes <= self._target.generation.hbm_bytes
+
+    def clear(self) -> None:
+        """Forgets what has been launched so far, such as the steps of a warm-up."""
+        self._observer.flush()
+        self._observer.notes = Notes()
+
+    def to_dict(self, price: float | None = None) -> dict[str, Any]:
+        """The whole report as plain data. `price` is that of one chip for an hour."""
+        generation, observer, step = self._target.generation, self._observer, self._step()
+        peak = self.hbm_bytes
+        parameters = min(observer.parameter_bytes, peak)
+        state = min(observer.state_bytes, peak - parameters)
+        return {
+            "format": 1,
+            "target": self._target.name,
+            "chips": self._target.chips,
+            "fits": self.fits,
+            "hbm": {
+                "peak_bytes": peak,
+                "capacity_bytes": generation.hbm_bytes,
+                "parameter_bytes": parameters,
+                "optimizer_state_bytes": state,
+                "activation_bytes": peak - parameters - state,
+                "at_each_launch": self._timeline(),
+            },
+            "step": self._describe_step(step, price),
+            "compile_seconds": sum(program.compile_seconds for program in self.programs),
+            "programs": [
+                {name: getattr(program, name) for name in ("launches", "hbm_bytes", "cycles", "compile_seconds")}
+                for program in self.programs
+            ],
+            "costliest_ops": self._costliest(step),
+            "advice": advice.for_step(step.launches, step.events, generation),
+            "placeholder_reads": [line for event, line in observer.notes.events if event == "placeholder read"],
+            "files_not_written": self._files,
+            "notes": self._remarks(),
+        }
+
+    def __str__(self) -> str:
+        return text.render([self.to_dict()])
+
+    def _compile(self) -> None:
+        # Each compile is parallel in part, and a large one takes several GB.
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4)) as pool:
+            list(pool.map(lambda program: program.hbm_bytes, self.programs))
+
+    def _timeline(self) -> list[int]:
+        self._compile()
+        return [self._all[launch.program].hbm_bytes + launch.other_bytes for launch in self._observer.notes.launches]
+
+    def _step(self) -> Step:
+        self._compile()
+        notes = self._observer.notes
+        marks = notes.optimizer_steps or notes.model_calls
+        # A step is launched after its mark, so the launches between two marks are those of the step before.
+        cuts = [i for i in range(1, len(marks)) if marks[i].launches > marks[i - 1].launches]
+        if len(cuts) >= 2:
+            first, last = marks[cuts[-2]], marks[cuts[-1]]
+            count, launches = cuts[-1] - cuts[-2], notes.launches[first.launches : last.launches]
+            events, samples = last.events - first.events, last.samples - first.samples
+        else:
+            count, launches = max(len(marks), 1), notes.launches[notes.first_model_launch :]
+            events, samples = notes.events, notes.samples
+        programs = Counter(self._all[launch.program] for launch in launches)
+        return Step(
+            {program: n / count for program, n in programs.items()},
+            {event: n / count for event, n in events.items()},
+            samples / count,
+        )
+
+    def _describe_step(self, step: Step, price: float | None) -> dict[str, Any] | None:
+        generation = self._target.generation
+        cycles = sum(program.cycles * n for program, n in step.launches.items())
+        if not cycles or any(program._compiled.refusal for program in step.launches):
+            return None
+        seconds = cycles / generation.hertz
+        flops = sum(program._noted.flops * n for program, n in step.launches.items())
+        hours_a_million = seconds / 3600 / generation.devices_per_chip * 1e6 / step.samples if step.samples else None
+        return {
+            "estimated_cycles": round(cycles),
+            "estimated_seconds": seconds,
+            "estimated_utilization": flops / seconds / generation.bf16_flops,
+            "launches": sum(step.launches.values()),
+            "uncosted_ops": sum(i.is_uncosted for program in step.launches for i in program._compiled.instructions),
+            "samples": step.samples,
+            "estimated_cost_per_million_samples": None if price is None or not hours_a_million else price * hours_a_million,
+            "not_covered": NOT_COVERED,
+        }
+
+    def _costliest(self, step: Step) -> list[dict[str, Any]]:
+        cycles: dict[tuple[str, str, str], float] = defaultdict(float)
+        modules: dict[str, set[str]] = defaultdict(set)
+        for program, count in step.launches.items():
+            for item in program._compiled.instructions:
+                # The layers of a stack are one entry.
+                stack = ".".join("*" if part.isdecimal() else part for part in item.origin.module.split("."))
+                cycles[item.op + " (backward)" * item.origin.is_backward, stack, item.origin.line] += item.cycles * count
+                modules[stack].add(item.origin.module)
+        names = {stack: stack if len(members) > 1 else min(members) for stack, members in modules.items()}
+        total = sum(cycles.values())
+        return [
+            {"op": op, "module": names[module], "line": line, "estimated_cycles": round(cost), "share": cost / total}
+            for (op, module, line), cost in sorted(cycles.items(), key=lambda item: -item[1])[:_OPS_SHOWN]
+            if cost
+        ]
+
+    def _remarks(self) -> list[str]:
+        observer, target, remarks = self._observer, self._target, []
+        if observer.trains_on_cpu or not observer.notes.launches:
+            remarks.append(
+                'The model was left on the CPU, or nothing ran on the device. Move the model and its inputs to "tpu"; '
+                "torch.cuda.is_available() is false on a TPU machine."
+            )
+        if observer.stopped_because:
+            remarks.append(f"The script was stopped, because {observer.stopped_because}.")
+        if any(program._compiled.refusal for program in self.programs):
+            remarks.append("The compiler gave up on a program that is too large, so the peak is at least what is shown.")
+        if target.chips > 1 or target.generation.devices_per_chip > 1:
+            remarks.append(
+                f"A process uses one of the slice's {target.chips * target.generation.devices_per_chip} devices. "
+                "The figures are for that one, and the cost assumes that each runs a copy."
+            )
+        return remarks
+
+
+@contextlib.contextmanager
+def observing(observer: Observer, run: bool) -> Iterator[list[str]]:
+    """Rehearses the block. Gives a list of the files that were kept from being written."""
+    guard = contextlib.nullcontext([]) if run else files.guarding(lambda: observer.has_read_placeholder)
+    with observer.watching(has_data=run), guard as kept:
+        yield kept
+
+
+@contextlib.contextmanager
+def rehearse(target: str, run: bool = False, *, max_launches: int = MAX_LAUNCHES) -> Iterator[Report]:
+    """Gives a report of how the block would go on `target`, such as "v5e-1". It needs libtpu, and no chip.
+
+    Unless `run` is true, large tensors and all that depends on weights hold no data.
+    """
+    observer = Observer(max_launches, stops_when_steady=False)
+    report = Report(observer, _chips.parse_target(target))
+    _chipless.topology(report._target.generation)
+    try:
+        with observing(observer, run) as report._files:
+            yield report
+    except Stop:
+        lines = {line for event, line in observer.notes.events if event == "placeholder read"}
+        hint = f"; a loop may be waiting on the placeholders read at {', '.join(sorted(lines))}" if lines else ""
+        raise RuntimeError(f"the rehearsal was stopped, because {observer.stopped_because}{hint}") from None
+    _C.drain()
+    report._compile()

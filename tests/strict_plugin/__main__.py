@@ -1,0 +1,3 @@
+from strict_plugin import path
+
+print(path())

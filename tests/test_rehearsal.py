@@ -1,0 +1,211 @@
+"""`torch.tpu.rehearse`: libtpu compiles what a block would launch."""
+
+import os
+import pickle
+from collections import OrderedDict
+
+import numpy
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from helpers import assert_close, line_of, run_python
+from torch import nn
+
+from torchtpu import _chipless, _chips
+from torchtpu._rehearsal import hlo
+
+GIB = 1 << 30
+
+
+def train(model, x, steps=3):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(steps):
+        loss = model(x).float().square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss = loss.item()  # the loss
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("name", "generation", "chips"),
+    [("v5e-8", "v5e", 8), ("V5P-8", "v5p", 4), ("v5litepod-4", "v5e", 4), ("v6e", "v6e", 1), ("tpu7x-8", "v7", 4)],
+)
+def test_targets_have_google_clouds_names(name, generation, chips):
+    target = _chips.parse_target(name)
+    assert (target.generation.name, target.chips) == (generation, chips)
+
+
+@pytest.mark.parametrize("name", ["v3-8", "v5e-0", "v5e-3", "v5p-1", "v5e-512", "v5e-", "v5e:2x2", ""])
+def test_other_targets_are_refused(name):
+    with pytest.raises(ValueError, match="expected"), torch.tpu.rehearse(name):
+        pass
+
+
+@pytest.mark.parametrize("generation", _chips.GENERATIONS, ids=lambda generation: generation.name)
+def test_the_table_of_chips_agrees_with_the_compiler(generation):
+    assert _chips.generation_of(_chipless.topology(generation).device_kind()) is generation
+    with torch.tpu.rehearse(generation.name) as report:
+        x = torch.ones(8192, 8192, dtype=torch.bfloat16, device="tpu")
+        report.clear()
+        _held = x @ x
+    assert 0.7 < report.to_dict()["step"]["estimated_utilization"] <= 1.02
+    del x, _held
+    for share, fits in ((0.99, True), (1.01, False)):
+        with torch.tpu.rehearse(generation.name) as report:
+            rows = int(share * generation.hbm_bytes / 4 / 8) >> 16
+            _held = [torch.full((rows, 1 << 16), float(i), device="tpu") for i in range(8)]
+        assert bool(report.programs[0]._compiled.refusal) != fits
+        assert report.fits == fits
+
+
+def test_a_step_is_reported_with_its_memory_and_its_costliest_lines():
+    with torch.tpu.rehearse("v5e-1") as report, torch.autocast("tpu", torch.bfloat16, cache_enabled=False):
+        model = nn.Sequential(OrderedDict(up=nn.Linear(1024, 4096), act=nn.GELU(), down=nn.Linear(4096, 128))).to("tpu")
+        bystander = torch.ones(GIB // 4, device="tpu")
+        x = torch.randn(2048, 1024, device="tpu")
+        report.clear()
+        train(model, x, steps=4)
+    del bystander
+    step, data = report.programs[-1], report.to_dict(price=1.2)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    assert step.launches == 4
+    assert "stablehlo.dot_general" in step.stablehlo
+    assert 3 * weights < step.hbm_bytes < 9 * weights
+    assert 0 <= report.hbm_bytes - step.hbm_bytes - GIB < weights
+    assert (data["hbm"]["parameter_bytes"], data["hbm"]["optimizer_state_bytes"]) == (weights, 2 * weights)
+    assert (data["step"]["launches"], data["step"]["samples"]) == (1, 2048)
+    assert data["step"]["estimated_cost_per_million_samples"] == pytest.approx(1.2 / 3600 * step.cycles / 1.5e9 / 2048e-6)
+    assert {(op["op"], op["module"]) for op in data["costliest_ops"][:2]} == {("addmm", "up"), ("mm (backward)", "up")}
+    assert data["placeholder_reads"] == [line_of("the loss", __file__)]
+    assert "compiler's estimate" in str(report)
+
+
+def test_a_model_too_large_for_this_machine_gets_a_report():
+    script = """
+        import resource, torch
+        with torch.tpu.rehearse("v5e-1") as report, torch.device("tpu"):
+            model = torch.nn.Sequential(*(torch.nn.Linear(32768, 32768, bias=False) for _ in range(8)))
+            model(torch.ones(8, 32768)).sum().item()
+        print(report.fits, report.hbm_bytes >> 30, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 << 20)
+    """
+    fits, gib, is_small = run_python(script).stdout.split()
+    assert (fits, is_small) == ("False", "True")
+    assert 32 <= int(gib) < 48
+
+
+def test_with_run_every_value_is_real():
+    losses = []
+    for device in ("cpu", "tpu"):
+        torch.manual_seed(0)
+        with torch.tpu.rehearse("v5e-1", run=True) as report:
+            losses.append(train(nn.Linear(600, 600).to(device), torch.ones(4, 600).to(device)))
+    assert_close(losses[1], losses[0], rtol=1e-3, atol=0)
+    assert report.programs[-1].launches == 3
+    assert report.to_dict()["placeholder_reads"] == []
+
+
+def test_ids_and_masks_are_real_so_that_generation_ends():
+    config = transformers.GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=2)
+    with torch.tpu.rehearse("v5e-1") as report:
+        ids = torch.arange(3, 7, device="tpu")[None]
+        assert (ids > 4).sum().item() == 2
+        model = transformers.GPT2LMHeadModel(config).to("tpu").eval()
+        assert model.generate(ids, max_new_tokens=3, do_sample=True, pad_token_id=2).shape == (1, 7)
+        report.clear()
+
+
+def test_a_loop_that_waits_on_a_placeholder_meets_the_cap():
+    with pytest.raises(RuntimeError, match=r"cap of 50 .* placeholders read at"), torch.tpu.rehearse("v5e-1", max_launches=50):
+        weight = torch.ones((), device="tpu", requires_grad=True) * 2
+        while weight.item() > 0.1:
+            pass
+
+
+def test_tensors_from_before_keep_their_values_and_placeholders_are_refused_afterwards():
+    model = nn.Linear(4, 4).to("tpu")
+    before = {name: value.cpu() for name, value in model.state_dict().items()}
+    with torch.tpu.rehearse("v5e-1") as report:
+        train(model, torch.ones(2, 4).to("tpu"))
+        made = model(torch.ones(2, 4, device="tpu"))
+    assert [program.launches for program in report.programs if "aliasing_output" in program.stablehlo] == [3]
+    assert_close(dict(model.state_dict()), before)
+    for use in (made.cpu, made.sin):
+        with pytest.raises(RuntimeError, match="holds no data"):
+            use()
+
+
+def save_and_move(state, path):
+    torch.save(state, f"{path}.new")
+    if path.exists():
+        os.remove(path)
+    os.replace(f"{path}.new", path)
+
+
+def save_to_an_open_file(state, path):
+    with path.open("wb") as file:
+        pickle.dump({name: value.cpu() for name, value in state.items()}, file)
+
+
+SAVERS = {
+    "torch.save": torch.save,
+    "legacy": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "safetensors": safetensors.torch.save_file,
+    "numpy": lambda state, path: numpy.savez(path, weight=state["weight"].cpu()),
+    "moved": save_and_move,
+    "open file": save_to_an_open_file,
+}
+
+
+@pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+def test_saving_a_placeholder_creates_and_replaces_nothing(save, tmp_path):
+    old = tmp_path / "old.npz"
+    old.write_text("a real checkpoint")
+    for path in (old, tmp_path / "new.npz"):
+        with torch.tpu.rehearse("v5e-1") as report:
+            save(nn.Linear(3, 3, device="tpu").state_dict(), path)
+            report.clear()
+        assert str(path) in report.to_dict()["files_not_written"]
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.npz": "a real checkpoint"}
+
+
+def test_real_data_and_logs_are_written(tmp_path):
+    with torch.tpu.rehearse("v5e-1"):
+        torch.save(torch.arange(3, device="tpu"), tmp_path / "ids.pt")
+        assert torch.load(tmp_path / "ids.pt").tolist() == [0, 1, 2]
+        (tmp_path / "log").write_text(f"loss {nn.Linear(1, 1, device='tpu').bias.item()}")
+    assert (tmp_path / "log").read_text() == "loss 1.0"
+
+
+class Wasteful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.odd, self.wide = nn.Linear(1024, 130), nn.Linear(1024, 1024)
+
+    def forward(self, x):
+        with torch.autocast("tpu", torch.bfloat16):
+            y = self.odd(x)  # matrix unit
+        y = y.sum() + self.wide(x).sum()  # precision
+        y = y + (x.double() * 3).exp().sum()  # float64
+        self.kept = x[:, :516].reshape(-1, 129, 129 * 4 // 129)[:129].repeat(1, 1, 33)[..., :129].cos()  # padding
+        y = y + torch.special.airy_ai(x[0, :2]).sum()  # fallback
+        return y * x.max().item()  # host read
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+def test_advice_names_the_line_and_the_gain():
+    with torch.tpu.rehearse("v5e-1") as report:
+        train(Wasteful().to("tpu"), torch.ones(512, 1024, device="tpu"), steps=4)
+    torch.tpu.reset_stats()
+    advice = {(item["kind"], item["line"]): item["estimated_gain_seconds"] for item in report.to_dict()["advice"]}
+    for kind in ("matrix unit", "precision", "float64", "padding", "fallback", "host read"):
+        assert advice[kind, line_of(kind, __file__)] > 0
+    assert ("host read", line_of("the loss", __file__)) not in advice
+
+
+@pytest.mark.parametrize("data", [b"\x80", b"\x0a\x05ab", b"\x0b", b"\xff" * 11])
+def test_a_damaged_protocol_buffer_is_refused(data):
+    with pytest.raises(ValueError, match="protocol buffer"):
+        hlo.Message(data)
