@@ -1,9 +1,10 @@
 """Times training steps of the small workloads on several systems, side by side.
 
-    python timing.py llama,mlp jax cpu inductor tpu-strict tpu-fused
+    python timing.py llama,mlp jax cpu inductor tpu-strict tpu-fused tpu-compiled tpu-compiled-all
 
 Each system runs in its own process, in alternating rounds. The table gives the median step, the speed relative to the
-first system, and the seconds that the first four steps took. Losses must agree with the first system's.
+first system, and the seconds that the first four steps took. Losses must agree with the first system's. The
+cache is cold. "tpu-compiled" compiles the model, and "tpu-compiled-all" the optimizer too.
 """
 
 import json
@@ -17,6 +18,7 @@ from typing import Any
 
 ROUNDS, WARM_STEPS, SECONDS = int(os.environ.get("ROUNDS", 3)), 4, 3.0
 TPU_MODES = {"tpu-debug": "DEFER_NEVER_AND_LAUNCH_BLOCKING", "tpu-strict": "DEFER_NEVER", "tpu-fused": "DEFER_AND_FUSE"}
+TPU_MODES |= dict.fromkeys(("tpu-compiled", "tpu-compiled-all"), "DEFER_AND_FUSE")
 
 
 def jax_stepper(name: str) -> Callable[[], float]:
@@ -46,9 +48,10 @@ def torch_stepper(name: str, system: str) -> Callable[[], float]:
         sys.exit(f"expected jax, cpu, inductor or one of {', '.join(TPU_MODES)}, got {system}")
     device = "tpu" if system in TPU_MODES else "cpu"
     model.to(device)
-    if system == "inductor":
-        model.compile(backend="inductor")
-    step = workloads.trainer(name, model, (inputs.to(device), labels.to(device)))
+    if system == "inductor" or "compiled" in system:
+        model.compile()
+    batch = inputs.to(device), labels.to(device)
+    step = workloads.trainer(name, model, batch, compiles_optimizer=system == "tpu-compiled-all")
     return lambda: step().item()
 
 
@@ -68,6 +71,7 @@ def measure(name: str, system: str) -> dict[str, object]:
 
 def in_process(name: str, system: str) -> dict[str, Any]:
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "TORCH_TPU_FALLBACK": "error"}
+    env["TORCH_TPU_CACHE_DIR"] = "off"
     command = [sys.executable, __file__, "--one", name, system]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if done.returncode:
@@ -85,7 +89,8 @@ def compare(name: str, systems: list[str]) -> dict[str, float]:
             sys.exit(f"{name} on {system}: losses {losses}, expected {expected}")
         medians[system] = ms = statistics.median(run["ms"] for run in runs)
         speed = next(iter(medians.values())) / ms
-        print(f"{name:7}{system:12}{ms:9.2f} ms  {speed:5.2f}x  first steps {runs[0]['warm_up']:6.1f} s", flush=True)
+        warm_up = statistics.median(run["warm_up"] for run in runs)
+        print(f"{name:7}{system:17}{ms:9.2f} ms  {speed:5.2f}x  first steps {warm_up:6.1f} s", flush=True)
     return medians
 
 

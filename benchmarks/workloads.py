@@ -191,19 +191,22 @@ def build(name: str, size: str) -> tuple[nn.Module, Batch]:
     return MODELS[name](config), make_batch(name, config)
 
 
-def trainer(name: str, model: nn.Module, batch: Batch, mixed: bool = False) -> Callable[[], Tensor]:
+def trainer(
+    name: str, model: nn.Module, batch: Batch, mixed: bool = False, compiles_optimizer: bool = False
+) -> Callable[[], Tensor]:
     """One ordinary training step: SGD with momentum for resnet, AdamW for the rest."""
     if name == "resnet":
         optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), RATE)
+    update = torch.compile(optimizer.step) if compiles_optimizer else optimizer.step
     inputs, labels = batch
 
     def step() -> Tensor:
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=mixed):
             loss = F.cross_entropy(model(inputs), labels)
         loss.backward()
-        optimizer.step()
+        update()
         optimizer.zero_grad()
         return loss.detach()
 

@@ -50,8 +50,14 @@ def compiles(size=5):
 
 
 def test_processes_share_the_compiles_and_a_second_run_has_none_and_the_same_bits(tmp_path):
-    command, environment = [sys.executable, "-c", textwrap.dedent(TRAIN)], {"TORCH_TPU_CACHE_DIR": None, "XDG_CACHE_HOME": tmp_path}
-    together = [subprocess.Popen(command, env=environment_with(environment), stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    command, environment = (
+        [sys.executable, "-c", textwrap.dedent(TRAIN)],
+        {"TORCH_TPU_CACHE_DIR": None, "XDG_CACHE_HOME": tmp_path},
+    )
+    together = [
+        subprocess.Popen(command, env=environment_with(environment), stdout=subprocess.PIPE, text=True)
+        for _ in range(3)
+    ]
     cold = [process.communicate(timeout=200)[0].split() for process in together]
     warm = run_python(TRAIN, **environment)
     assert warm.stderr == ""
@@ -166,7 +172,9 @@ def test_the_host_and_other_compiles_go_on_while_one_is_held_up(folder):
         print(flush=True)
         sys.stdin.read()
     """
-    with subprocess.Popen([sys.executable, "-c", textwrap.dedent(hold)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+    with subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(hold)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
         holder.stdout.readline()
         watchdog = threading.Timer(60, holder.kill)
         watchdog.start()

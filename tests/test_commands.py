@@ -85,7 +85,9 @@ class Page(HTMLParser):
 
 def test_an_endless_script_is_stopped_and_compared_on_two_targets(tmp_path):
     files = "--json", tmp_path / "report.json", "--html", tmp_path / "report.html"
-    done = run_torchtpu("rehearse", "--target", "v5e-1,v5p-8", "--price", "1.2,4.2", *files, write(tmp_path, TRAIN), "tpu", "2048")
+    done = run_torchtpu(
+        "rehearse", "--target", "v5e-1,v5p-8", "--price", "1.2,4.2", *files, write(tmp_path, TRAIN), "tpu", "2048"
+    )
     small, large = json.loads(files[1].read_text())["reports"]
     assert [(report["chips"], report["fits"]) for report in (small, large)] == [(1, True), (4, True)]
     assert large["step"]["estimated_seconds"] < small["step"]["estimated_seconds"]
@@ -136,7 +138,11 @@ def test_a_bundle_for_a_tpu_has_the_keys_that_a_live_run_asks_for(tmp_path):
         sys.argv.append("more")
         runpy.run_path({str(script)!r})
     """
-    variables = {"STRICT_PLUGIN_KIND": "TPU v5 lite", "STRICT_PLUGIN_LOADS_NOTHING": 1, "TORCH_TPU_DUMP_DIR": tmp_path / "live"}
+    variables = {
+        "STRICT_PLUGIN_KIND": "TPU v5 lite",
+        "STRICT_PLUGIN_LOADS_NOTHING": 1,
+        "TORCH_TPU_DUMP_DIR": tmp_path / "live",
+    }
     done = run_python(live, TORCH_TPU_PLATFORM=strict_plugin.path(), TORCH_TPU_BUNDLE=tmp_path / "bundle", **variables)
     asked = sorted(_C.program_name(path.read_text()) for path in (tmp_path / "live").iterdir())
     assert asked == json.loads((tmp_path / "bundle/bundle.json").read_text())["programs"]

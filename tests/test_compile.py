@@ -49,7 +49,11 @@ def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
-@pytest.mark.parametrize("options", [{}, {"backend": "tpu"}, {"mode": "reduce-overhead"}, {"backend": "tpu", "mode": "max-autotune"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"backend": "tpu"}, {"mode": "reduce-overhead"}, {"backend": "tpu", "mode": "max-autotune"}],
+    ids=str,
+)
 def test_a_graph_is_one_call_in_every_mode(options, mode, whole):
     function, x = torch.compile(lambda x: (x @ x.t()).sin().sum(0) + 1, **options), torch.randn(3, 4)
     with counting() as counts:

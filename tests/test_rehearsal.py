@@ -77,7 +77,9 @@ def test_a_step_is_reported_with_its_memory_and_its_costliest_lines():
     assert 0 <= report.hbm_bytes - step.hbm_bytes - GIB < weights
     assert (data["hbm"]["parameter_bytes"], data["hbm"]["optimizer_state_bytes"]) == (weights, 2 * weights)
     assert (data["step"]["launches"], data["step"]["samples"]) == (1, 2048)
-    assert data["step"]["estimated_cost_per_million_samples"] == pytest.approx(1.2 / 3600 * step.cycles / 1.5e9 / 2048e-6)
+    assert data["step"]["estimated_cost_per_million_samples"] == pytest.approx(
+        1.2 / 3600 * step.cycles / 1.5e9 / 2048e-6
+    )
     assert {(op["op"], op["module"]) for op in data["costliest_ops"][:2]} == {("addmm", "up"), ("mm (backward)", "up")}
     assert data["placeholder_reads"] == [line_of("the loss", __file__)]
     assert "compiler's estimate" in str(report)
@@ -118,7 +120,10 @@ def test_ids_and_masks_are_real_so_that_generation_ends():
 
 
 def test_a_loop_that_waits_on_a_placeholder_meets_the_cap():
-    with pytest.raises(RuntimeError, match=r"cap of 50 .* placeholders read at"), torch.tpu.rehearse("v5e-1", max_launches=50):
+    with (
+        pytest.raises(RuntimeError, match=r"cap of 50 .* placeholders read at"),
+        torch.tpu.rehearse("v5e-1", max_launches=50),
+    ):
         weight = torch.ones((), device="tpu", requires_grad=True) * 2
         while weight.item() > 0.1:
             pass

@@ -35,7 +35,9 @@ class Trainer:
         start = self.count % 50
         self.count += 1
         weights = torch.arange(start, start + 8, device=self.ids.device) % 3 > 0
-        losses = F.cross_entropy(self.model(self.ids[start : start + 8]), self.labels[start : start + 8], reduction="none")
+        losses = F.cross_entropy(
+            self.model(self.ids[start : start + 8]), self.labels[start : start + 8], reduction="none"
+        )
         loss = losses.masked_fill(~weights, 0).sum() / weights.sum()
         loss.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -83,6 +85,18 @@ def test_the_first_step_is_the_same_program_as_the_later_ones(optimizer):
     assert counts["compiles"] == 0
 
 
+def test_a_launch_with_checks_does_not_wait_for_its_program():
+    def start():
+        x = torch.eye(1024, device="tpu")[torch.arange(1024, device="tpu")]
+        for _ in range(40):
+            x = x @ x
+        return x, torch.tpu.current_stream().query()
+
+    start()[0].cpu()
+    _held, is_done = start()
+    assert not is_done
+
+
 def test_evaluation_without_a_read_is_cut_at_the_same_points():
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)))
     batches = torch.randn(1500, 4, 8)
@@ -113,7 +127,10 @@ def test_large_batches_do_not_pile_up_behind_a_short_loop():
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointed_activations_are_recomputed(use_reentrant):
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(32, 2048), nn.Tanh(), nn.Linear(2048, 2048), nn.Tanh(), nn.Linear(2048, 32)) for _ in range(6)]
+    blocks = [
+        nn.Sequential(nn.Linear(32, 2048), nn.Tanh(), nn.Linear(2048, 2048), nn.Tanh(), nn.Linear(2048, 32))
+        for _ in range(6)
+    ]
     blocks = nn.ModuleList(blocks).to("tpu")
 
     def step(call, rows):
@@ -159,14 +176,18 @@ def test_a_foreach_op_is_its_loop(call):
         xs, ys = ([x.to(device, copy=True) for x in part] for part in tensors)
         versions = [x._version for x in xs]
         results = call(xs, ys)
-        outcomes.append((None if results is xs else results, xs, [x._version > v for x, v in zip(xs, versions, strict=True)]))
+        outcomes.append(
+            (None if results is xs else results, xs, [x._version > v for x, v in zip(xs, versions, strict=True)])
+        )
     assert_close(*outcomes)
 
 
 def test_a_bfloat16_run_tracks_the_cpu():
     def train(device, seed):
         torch.manual_seed(seed)
-        model = nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 4)).to(device)
+        model = nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 4)).to(
+            device
+        )
         optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 500)
         data, losses = torch.Generator().manual_seed(seed), []

@@ -16,7 +16,9 @@ def run_strictly(script, **variables):
 
 
 def test_the_tests_of_transfers_and_of_the_device_pass_on_it():
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("copies", "device_api", "dtypes", "serialization")]
+    files = [
+        Path(__file__).with_name(f"test_{name}.py") for name in ("copies", "device_api", "dtypes", "serialization")
+    ]
     run_command([sys.executable, "-m", "pytest", "-q", *files], TORCH_TPU_PLATFORM=strict_plugin.path())
 
 
@@ -62,7 +64,7 @@ def test_a_fused_program_that_does_not_fit_is_split(is_hidden):
 
 def test_a_failure_of_any_call_is_raised_or_survived_and_leaks_nothing(tmp_path):
     script = """
-        import warnings
+        import os, pathlib, warnings
         from torchtpu import _C
         warnings.simplefilter("ignore")
         torch.tpu.init()
@@ -81,7 +83,7 @@ def test_a_failure_of_any_call_is_raised_or_survived_and_leaks_nothing(tmp_path)
             for skipped in range(50):
                 _C.forget_programs()
                 if name in ("Client_Compile", "Executable_Serialize"):
-                    for entry in __import__("pathlib").Path(__import__("os").environ["TORCH_TPU_CACHE_DIR"]).glob("*.bin"):
+                    for entry in pathlib.Path(os.environ["TORCH_TPU_CACHE_DIR"]).glob("*.bin"):
                         entry.unlink()
                 strict_plugin.fail("PJRT_" + name, skipped)
                 try:

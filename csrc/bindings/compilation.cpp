@@ -21,11 +21,18 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 void bind_stores(py::module_& m) {
   py::class_<Store>(m, "Store")
       .def(py::init<std::string, std::string, bool>())
-      .def("has", [](const Store& store, const std::string& text) { return store.read(engine::program_name(text)).has_value(); }, Unlocked())
-      .def("write",
-           [](const Store& store, const std::string& text, const pjrt::Binary& binary) {
-             store.write(engine::program_name(text), binary.serialize());
-           }, Unlocked());
+      .def(
+          "has",
+          [](const Store& store, const std::string& text) {
+            return store.read(engine::program_name(text)).has_value();
+          },
+          Unlocked())
+      .def(
+          "write",
+          [](const Store& store, const std::string& text, const pjrt::Binary& binary) {
+            store.write(engine::program_name(text), binary.serialize());
+          },
+          Unlocked());
   m.attr("DEFAULT_CACHE_LIMIT") = Store::kDefaultLimit;
   m.def("program_name", [](const std::string& text) { return engine::spell(engine::program_name(text)); });
   m.def("set_stores", [](std::optional<Store> cache, std::vector<Store> bundles, bool reports_misses) {
@@ -47,8 +54,11 @@ void bind_compilers(py::module_& m) {
         return pjrt::Topology(pjrt::Api::load(plugin), name, chip_config);
       }))
       .def("device_kind", &pjrt::Topology::device_kind)
-      .def("compile", [](const pjrt::Topology& topology, const std::string& text) { return topology.compile(text); }, Unlocked());
-  m.def("compile_here", wrap_pybind_function_no_gil([](const std::string& text) { return engine::client().compile(text).binary(); }));
+      .def(
+          "compile", [](const pjrt::Topology& topology, const std::string& text) { return topology.compile(text); },
+          Unlocked());
+  m.def("compile_here",
+        wrap_pybind_function_no_gil([](const std::string& text) { return engine::client().compile(text).binary(); }));
 }
 
 void bind_rehearsal(py::module_& m) {
@@ -62,7 +72,8 @@ void bind_rehearsal(py::module_& m) {
       .def_readonly("program", &Rehearsal::Launched::program)
       .def_readonly("other_bytes", &Rehearsal::Launched::other_bytes);
 
-  m.def("begin_rehearsal", wrap_pybind_function_no_gil([](bool has_data, std::function<std::string(const std::string&)> observe) {
+  m.def("begin_rehearsal",
+        wrap_pybind_function_no_gil([](bool has_data, std::function<std::string(const std::string&)> observe) {
           settle_devices();
           device::begin_rehearsal(has_data);
           device::interpreter().observe = std::move(observe);

@@ -55,14 +55,14 @@ class Graph {
       const py::gil_scoped_release unlocked;
       // AOTAutograd runs a forward graph with gradients switched off.
       const c10::AutoGradMode gradients(is_forward);
-      device::run_as_op(signature.device, is_forward, [&] {
-        tensors = device::call_for_tensors(variant->lowered, signature, "compiled graph");
-      });
+      device::run_as_op(signature.device, is_forward,
+                        [&] { tensors = device::call_for_tensors(variant->lowered, signature, "compiled graph"); });
     }
     py::list results(variant->others.size());
     auto next = tensors.begin();
     for (size_t i = 0; i < variant->others.size(); ++i) {
-      results[i] = variant->others[i] ? variant->others[i] : py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(*next++)));
+      results[i] = variant->others[i] ? variant->others[i]
+                                      : py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(*next++)));
     }
     return results;
   }
@@ -117,7 +117,8 @@ void bind_graphs(py::module_& module) {
   py::class_<Graph>(module, "Graph")
       .def(py::init<py::function>())
       .def_readwrite("is_forward", &Graph::is_forward)
-      .def("stablehlo", torch::wrap_pybind_function([](Graph& graph, const py::list& given) { return graph.stablehlo(given); }))
+      .def("stablehlo",
+           torch::wrap_pybind_function([](Graph& graph, const py::list& given) { return graph.stablehlo(given); }))
       .def("run", torch::wrap_pybind_function([](Graph& graph, const py::list& given) { return graph.run(given); }));
   module.def("describe_next_ops", describe_next_ops);
   module.def("set_replays_formulas", [](bool replays) { device::replays_formulas = replays; });

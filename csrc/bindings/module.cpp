@@ -44,8 +44,9 @@ py::dict stats() {
   catch_up();
   return py::dict("compiles"_a = counters.compiles.load(),
                   "compile_seconds"_a = static_cast<double>(counters.compile_nanoseconds) * 1e-9,
-                  "cache_hits"_a = counters.cache_hits.load(), "loads"_a = counters.loads.load(), "launches"_a = counters.launches.load(),
-                  "host_reads"_a = counters.host_reads.load(), "fallbacks"_a = device::fallback_counts());
+                  "cache_hits"_a = counters.cache_hits.load(), "loads"_a = counters.loads.load(),
+                  "launches"_a = counters.launches.load(), "host_reads"_a = counters.host_reads.load(),
+                  "fallbacks"_a = device::fallback_counts());
 }
 
 void reset_stats() {

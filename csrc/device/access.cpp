@@ -46,8 +46,10 @@ at::Tensor new_tensor(c10::DeviceIndex device, const lower::Geometry& geometry, 
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides);
   if (tensor.numel() == 0) return tensor;
   Contents& contents = *locate(tensor.storage()).contents;
-  if (value) {
-    contents.write({geometry, 0}, tensor.is_non_overlapping_and_dense(), std::move(value));
+  if (value && tensor.is_non_overlapping_and_dense()) {
+    contents.initialize(geometry, std::move(value));
+  } else if (value) {
+    contents.write({geometry, 0}, /*is_dense=*/false, std::move(value));
   } else if (tensor.is_non_overlapping_and_dense()) {
     contents.suggest(geometry);
   }
@@ -65,12 +67,17 @@ Located locate(const at::TensorBase& tensor) {
 }
 
 engine::ValuePtr read(const at::TensorBase& tensor) {
+  if (Contents* own = own_contents(tensor.storage())) {
+    if (engine::ValuePtr whole = own->read_whole(*tensor.unsafeGetTensorImpl())) return whole;
+  }
   const auto [contents, view] = locate(tensor);
   engine::ValuePtr value = contents.read(view);
   return tensor.is_conj() || tensor.is_neg() ? adapt(std::move(value), view.geometry.type(), tensor) : value;
 }
 
 void write(const at::TensorBase& tensor, engine::ValuePtr value) {
+  Contents* own = own_contents(tensor.storage());
+  if (own && own->write_whole(*tensor.unsafeGetTensorImpl(), value)) return;
   const auto [contents, view] = locate(tensor);
   contents.write(view, tensor.is_non_overlapping_and_dense(), adapt(std::move(value), view.geometry.type(), tensor));
 }

@@ -117,7 +117,8 @@ class Allocator final : public c10::DeviceAllocator {
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     const int64_t total = engine::capacity(index);
-    const int64_t used = std::max(getDeviceStats(index).allocated_bytes[0].current, plugin_stats(index)["bytes_in_use"]);
+    const int64_t used =
+        std::max(getDeviceStats(index).allocated_bytes[0].current, plugin_stats(index)["bytes_in_use"]);
     return {std::max<int64_t>(total - used, 0), total};
   }
 
@@ -193,8 +194,12 @@ void for_each_storage(c10::function_ref<void(Contents&)> visit) { allocator().fo
 
 Place locate(const void* address) { return allocator().find(address); }
 
+Contents* own_contents(const c10::Storage& storage) {
+  return storage.data_ptr().cast_context<Allocation>(&Allocator::release);
+}
+
 Place locate(const c10::Storage& storage) {
-  auto* own = storage.data_ptr().cast_context<Allocation>(&Allocator::release);
+  Contents* own = own_contents(storage);
   return own ? Place{own, 0} : locate(storage.data());
 }
 

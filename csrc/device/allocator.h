@@ -13,6 +13,9 @@ c10::Storage new_storage(c10::DeviceIndex device, int64_t bytes);
 // Keeps the storage's identity and as much of its values as fits.
 void resize_storage(const c10::Storage& storage, int64_t bytes);
 
+// Null if the storage is empty, or borrows the address of another.
+Contents* own_contents(const c10::Storage& storage);
+
 // `visit` must make and free no storage.
 void for_each_storage(c10::function_ref<void(Contents&)> visit);
 

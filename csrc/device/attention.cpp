@@ -27,7 +27,8 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
     const auto expands = [](const c10::SymInt& from, const c10::SymInt& to) { return from == 1 || from == to; };
     return x.dim() <= 4 && std::equal(x.sym_sizes().rbegin(), x.sym_sizes().rend(), shape.rbegin(), expands);
   };
-  const bool mask_fits = !mask || !mask->defined() || (fits && !causal && !mask->requires_grad() && spans_scores(*mask));
+  const bool mask_fits =
+      !mask || !mask->defined() || (fits && !causal && !mask->requires_grad() && spans_scores(*mask));
   return static_cast<int64_t>(fits && mask_fits ? SDPBackend::overrideable : SDPBackend::math);
 }
 

@@ -25,6 +25,13 @@ engine::ValuePtr Contents::read(const View& view) {
   const Range* range = find_around(view);
   if (!range) range = &join(view.geometry.dtype);
   if (range->start == view.start && range->geometry.matches(view.geometry)) return range->value;
+  // Transposes and reshapes are read at every step, and planning one takes longer than recording it.
+  if (range->start == view.start) {
+    ir::Hash key;
+    range->geometry.add_to(key);
+    view.geometry.add_to(key);
+    return call_helper(device_, "view", key, [&] { return plan_for(*range, view).read(); }, {range->value});
+  }
   const lower::ViewPlan plan = plan_for(*range, view);
   return call_helper(device_, "view", plan.key(), [&] { return plan.read(); }, {range->value}, plan.offsets());
 }
@@ -51,6 +58,27 @@ void Contents::write(const View& view, bool is_dense, engine::ValuePtr value) {
       plan.offsets());
   updated->replaces(*range->value);
   *range = {{range->start, plan.written()}, std::move(updated)};
+}
+
+bool Contents::is_whole(const c10::TensorImpl& tensor) const {
+  if (ranges_.size() != 1 || ranges_[0].start != 0 || tensor.storage_offset() != 0) return false;
+  const Geometry& whole = ranges_[0].geometry;
+  return !tensor.is_conj() && !tensor.is_neg() && tensor.dtype() == whole.dtype &&
+         tensor.sizes() == c10::IntArrayRef(whole.sizes) && tensor.strides() == c10::IntArrayRef(whole.strides) &&
+         whole.bytes() <= bytes_;
+}
+
+engine::ValuePtr Contents::read_whole(const c10::TensorImpl& tensor) {
+  const std::scoped_lock lock(mutex_);
+  return is_whole(tensor) ? ranges_[0].value : nullptr;
+}
+
+bool Contents::write_whole(const c10::TensorImpl& tensor, engine::ValuePtr& value) {
+  const std::scoped_lock lock(mutex_);
+  if (!is_whole(tensor) || value->type != ranges_[0].value->type) return false;
+  value->replaces(*ranges_[0].value);
+  ranges_[0].value = std::move(value);
+  return true;
 }
 
 std::optional<Range> Contents::range_around(const View& view) {

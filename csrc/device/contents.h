@@ -1,6 +1,8 @@
 // What a storage holds: disjoint byte ranges, each an immutable value in its own shape and dtype.
 #pragma once
 
+#include <c10/core/TensorImpl.h>
+
 #include <mutex>
 #include <optional>
 #include <span>
@@ -36,6 +38,15 @@ class Contents {
   engine::ValuePtr read(const View& view);
   void write(const View& view, bool is_dense, engine::ValuePtr value);
 
+  // Shortcuts for the usual tensor, which is all of the one range. They give null or false for any other.
+  engine::ValuePtr read_whole(const c10::TensorImpl& tensor);
+  bool write_whole(const c10::TensorImpl& tensor, engine::ValuePtr& value);
+
+  // Gives a storage that nobody else has seen its first value.
+  void initialize(const lower::Geometry& whole, engine::ValuePtr value) {
+    ranges_.push_back({{0, whole}, std::move(value)});
+  }
+
   // The range that holds all of `view`, if one does.
   std::optional<Range> range_around(const View& view);
 
@@ -56,6 +67,7 @@ class Contents {
   void restore(const std::vector<Saved>& all);
 
  private:
+  bool is_whole(const c10::TensorImpl& tensor) const;
   void settle(const View& view);
   Range* find_around(const View& view);
   Range& join(ir::DType dtype);

@@ -103,7 +103,8 @@ std::vector<at::Tensor> run_decomposition(const Implementation& implementation, 
   });
   for (at::Tensor& output : outputs) {
     if (is_tpu(output))
-      output = new_tensor(output.device().index(), dense_geometry_of(output), output.numel() > 0 ? read(output) : nullptr);
+      output =
+          new_tensor(output.device().index(), dense_geometry_of(output), output.numel() > 0 ? read(output) : nullptr);
   }
   return outputs;
 }

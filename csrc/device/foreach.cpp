@@ -44,7 +44,8 @@ const at::Tensor* first_tensor(std::span<const c10::IValue> arguments) {
 size_t common_length(std::span<const c10::IValue> arguments, c10::Device device) {
   size_t length = 0;
   const auto is_plain = [&](const c10::IValue& item) {
-    return !item.isTensor() || (is_tpu(item.toTensor()) && item.toTensor().device() == device && item.toTensor().numel());
+    return !item.isTensor() ||
+           (is_tpu(item.toTensor()) && item.toTensor().device() == device && item.toTensor().numel());
   };
   for (const c10::IValue& argument : arguments) {
     if (!argument.isList()) continue;
@@ -153,7 +154,8 @@ bool ForeachKernel::run_as_one(torch::jit::Stack& stack) const {
   const auto lowered = memo.find_or_make(signature.hash, [&] { return compose(arguments, signature.operands, count); });
   if (!lowered->function) return false;
   std::vector<at::Tensor> outputs = call_for_tensors(*lowered, signature, whole_.name.c_str());
-  for (const size_t target : lowered->assigned) signature.operands[target]->toTensor().unsafeGetTensorImpl()->bump_version();
+  for (const size_t target : lowered->assigned)
+    signature.operands[target]->toTensor().unsafeGetTensorImpl()->bump_version();
   torch::jit::drop(stack, given.size());
   if (!is_in_place_) stack.emplace_back(std::move(outputs));
   return true;

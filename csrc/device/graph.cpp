@@ -40,7 +40,8 @@ lower::Lowered trace(engine::Trace& recorder, Replay replay, const Arguments& ar
   lower::Lowered lowered;
   engine::ValueList results;
   for (const at::Tensor& output : replay(stack)) {
-    if (!is_tpu(output) || output.device().index() != device || output.layout() != at::kStrided) engine::Trace::forbid();
+    if (!is_tpu(output) || output.device().index() != device || output.layout() != at::kStrided)
+      engine::Trace::forbid();
     lowered.outputs.emplace_back(dense_geometry_of(output));
     if (output.numel() > 0) results.push_back(read(output));
   }

@@ -20,7 +20,8 @@ namespace {
 
 // The CPU's kernels for these read as they write, and so refuse an out= tensor that shares memory with an input.
 bool needs_own_memory(const std::string& name) {
-  static const std::set<std::string> kNames{"cat", "gather", "index", "index_select", "kthvalue", "masked_select", "take"};
+  static const std::set<std::string> kNames{"cat",      "gather",        "index", "index_select",
+                                            "kthvalue", "masked_select", "take"};
   return kNames.contains(name);
 }
 

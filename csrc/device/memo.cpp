@@ -10,6 +10,7 @@ engine::ValuePtr call_helper(c10::DeviceIndex device, const char* purpose, ir::H
                              c10::SmallVector<uint64_t, 2> scalars) {
   static auto& memo = *new engine::Lru<ir::FunctionPtr>(1 << 14);
   ir::FunctionPtr function = *memo.find_or_make(key.add(reinterpret_cast<uintptr_t>(purpose)), make);
+  scalars.resize(function->slots().size());
   return std::move(engine::record(device, {std::move(function), std::move(inputs), std::move(scalars), {purpose}})[0]);
 }
 

@@ -8,7 +8,7 @@
 namespace torchtpu::device {
 
 // Records a call of the Function that `make` gives, and gives its result. `make` runs only for a new `purpose` and
-// `key`.
+// `key`. Slots beyond `scalars` get 0.
 engine::ValuePtr call_helper(c10::DeviceIndex device, const char* purpose, ir::Hash key,
                              c10::function_ref<ir::FunctionPtr()> make, engine::ValueList inputs,
                              c10::SmallVector<uint64_t, 2> scalars = {});

@@ -123,7 +123,8 @@ void install_foreach(const std::string& name, const OperatorHandle& op) {
   if (base.ends_with('_')) base.pop_back();
   std::vector<const Implementation*> candidates;
   for (const Implementation& implementation : implementations()) {
-    if (count_outs(op) == 0 && implementation.op.schema().name() == "aten::" + base) candidates.push_back(&implementation);
+    if (count_outs(op) == 0 && implementation.op.schema().name() == "aten::" + base)
+      candidates.push_back(&implementation);
   }
   install(op, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ForeachKernel>(op, candidates)));
 }

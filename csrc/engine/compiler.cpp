@@ -128,7 +128,9 @@ pjrt::Executable obtain(const std::string& text, const ir::Hash& name, size_t pr
 
 }  // namespace
 
-ir::Hash program_name(std::string_view text) { return ir::Hash().add(text).add(pjrt::compile_options(false)).add(pjrt::compile_options(true)); }
+ir::Hash program_name(std::string_view text) {
+  return ir::Hash().add(text).add(pjrt::compile_options(false)).add(pjrt::compile_options(true));
+}
 
 Compilation compile(std::string text, size_t primitives) {
   const ir::Hash name = program_name(text);

@@ -59,7 +59,8 @@ Launch::Launch(c10::DeviceIndex device, const Plan& plan, const Program& program
     if (!call->function->checks().empty()) checked_.push_back({call->function, call->site, call->ignores_checks});
   }
   try {
-    report_arrived_ = run.results.back().download(std::as_writable_bytes(std::span(report_)), 1);
+    report_buffer_ = std::move(run.results.back());
+    report_arrived_ = report_buffer_.download(std::as_writable_bytes(std::span(report_)), 1);
   } catch (const pjrt::Error&) {
     unread_ = std::current_exception();
   }

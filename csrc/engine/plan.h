@@ -23,7 +23,7 @@ struct Plan {
 
   std::vector<const Call*> calls;  // Those that an output or a check needs.
   std::vector<Value*> inputs;
-  std::vector<Value*> outputs;     // The results that something outside the run refers to,
+  std::vector<Value*> outputs;      // The results that something outside the run refers to,
   std::vector<const char*> makers;  // and the op that makes each.
   Form form;
   std::vector<int64_t> kept;  // Inputs that an adopted form donates, though they are still needed.

@@ -51,6 +51,7 @@ void Queue::advance_all() {
 }
 
 ValueList Queue::record(Call&& call) {
+  call.outputs.reserve(call.function->results().size());
   for (const ir::Id result : call.function->results()) {
     call.outputs.push_back(c10::make_intrusive<Value>(call.function->type(result), device_));
   }

@@ -32,7 +32,8 @@ int64_t flops_of(const ir::Function& function) {
       total += 2 * node.types[0].numel() * ir::product(ir::take(function.type(node.operands[0]).shape, node.attrs[2]));
     } else if (node.prim == ir::Prim::Convolution) {
       const ir::Type& kernel = function.type(node.operands[1]);
-      total += 2 * node.types[0].numel() * (kernel.numel() / kernel.shape[node.attrs[1][0]]) / ir::product(node.attrs[4]);
+      total +=
+          2 * node.types[0].numel() * (kernel.numel() / kernel.shape[node.attrs[1][0]]) / ir::product(node.attrs[4]);
     }
   }
   return total;

@@ -116,7 +116,8 @@ std::optional<std::string> Store::read(const ir::Hash& program) const {
   if (!file.transfer(::read, reinterpret_cast<char*>(&header), sizeof header)) return std::nullopt;
   const int64_t size = status.st_size - int64_t{sizeof header};
   if (header.key != key_of(program) || size < 0) return std::nullopt;
-  std::string executable(size, '\0');
+  std::string executable;
+  executable.resize(size);
   if (!file.transfer(::read, executable.data(), executable.size())) return std::nullopt;
   if (header != header_for(program, executable)) return std::nullopt;
   if (is_private_) futimens(file.number(), nullptr);

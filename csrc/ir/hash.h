@@ -24,8 +24,15 @@ struct Hash {
   }
 
   Hash& add(c10::IntArrayRef words) {
-    add(words.size());
-    for (const int64_t word : words) add(word);
+    // Sizes and strides are nearly always small, and then two fit in a word.
+    uint64_t all = 0;
+    for (const int64_t word : words) all |= static_cast<uint64_t>(word);
+    const size_t step = all >> 32 ? 1 : 2;
+    add(2 * words.size() + step % 2);
+    for (size_t i = 0; i < words.size(); i += step) {
+      add(static_cast<uint64_t>(words[i]) |
+          (step == 2 && i + 1 < words.size() ? static_cast<uint64_t>(words[i + 1]) << 32 : 0));
+    }
     return *this;
   }
 

@@ -113,7 +113,8 @@ Outputs attend_backward(Tensor output_grad, Tensor query, Tensor key, Tensor val
     weights_grad = dropped(weights_grad, random, dropout);
   }
   // A row's sum of weights times their gradients is that of the output times its gradient, which is much smaller.
-  const Value common = sum(attention.is_long() ? grad.to(weights.dtype()) * output.wide() : weights * weights_grad, {3});
+  const Value common =
+      sum(attention.is_long() ? grad.to(weights.dtype()) * output.wide() : weights * weights_grad, {3});
   const Value product_grad = weights * (weights_grad - spread(common, shape, {3})) * attention.scale;
 
   const auto shared = [](Value heads, Tensor x) {

@@ -207,10 +207,11 @@ Topology::Topology(const Api& api, std::string_view name, std::string_view chip_
                                .type = PJRT_NamedValue_kString,
                                .string_value = chip_config.data(),
                                .value_size = chip_config.size()};
-  const auto args = api.call(&PJRT_Api::PJRT_TopologyDescription_Create, {.topology_name = name.data(),
-                                                                          .topology_name_size = name.size(),
-                                                                          .create_options = &option,
-                                                                          .num_options = chip_config.empty() ? 0U : 1U});
+  const auto args =
+      api.call(&PJRT_Api::PJRT_TopologyDescription_Create, {.topology_name = name.data(),
+                                                            .topology_name_size = name.size(),
+                                                            .create_options = &option,
+                                                            .num_options = chip_config.empty() ? 0U : 1U});
   Handle::operator=({api, args.topology});
 }
 

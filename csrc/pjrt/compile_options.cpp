@@ -28,12 +28,15 @@ std::string override_flag(const std::string& name, bool value) {
 }  // namespace
 
 std::string compile_options(bool for_cpu) {
-  // The CPU's compiler drops barriers before its last search for common subexpressions, which undoes recomputation.
-  const std::string barriers =
-      for_cpu ? override_option("xla_disable_hlo_passes", field(/*string_field*/ 1, "cse_barrier_expander")) : "";
+  std::string own;
+  if (for_cpu) {
+    // Otherwise barriers are dropped before the last search for common subexpressions, which undoes recomputation.
+    own = override_option("xla_disable_hlo_passes", field(/*string_field*/ 1, "cse_barrier_expander")) +
+          override_option("xla_cpu_prefer_vector_width", field(/*int_field*/ 3, 512));
+  }
   const std::string build =
       field(/*device_ordinal*/ 1, -1) + field(/*num_replicas*/ 4, 1) + field(/*num_partitions*/ 5, 1);
-  return field(/*executable_build_options*/ 3, build) + field(/*compile_portable_executable*/ 4, 1) + barriers +
+  return field(/*executable_build_options*/ 3, build) + field(/*compile_portable_executable*/ 4, 1) + own +
          // Otherwise max and min drop NaN.
          override_flag("xla_cpu_enable_fast_min_max", false) +
          // Otherwise a rounding to bfloat16 is skipped when a conversion to float32 follows it.

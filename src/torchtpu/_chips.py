@@ -33,7 +33,18 @@ GENERATIONS = (
         "v5p", ("TPU v5", "TPU v5p"), "0x0062", "v5p:2x2x1", 2, 1, 8960, int(95.73 * GIB), 2.77e12, 459e12, 1.75e9, 128
     ),
     Generation(
-        "v6e", ("TPU v6 lite", "TPU v6e"), "0x006f", "v6e:2x2", 1, 1, 256, int(31.24 * GIB), 1.64e12, 918e12, 1.75e9, 256
+        "v6e",
+        ("TPU v6 lite", "TPU v6e"),
+        "0x006f",
+        "v6e:2x2",
+        1,
+        1,
+        256,
+        int(31.24 * GIB),
+        1.64e12,
+        918e12,
+        1.75e9,
+        256,
     ),
     Generation(
         "v7", ("TPU7x", "TPU7"), "0x0076", "tpu7x:2x2x1", 2, 2, 9216, int(94.74 * GIB), 3.69e12, 1153e12, 2.2e9, 256
@@ -65,10 +76,14 @@ def parse_target(name: str) -> Target:
     generations = {generation.name: generation for generation in GENERATIONS}
     generation = generations.get(_SPELLINGS.get(match[1], match[1])) if match else None
     if not match or not generation:
-        raise ValueError(f'expected a target such as "v5e-8", of the generations {", ".join(generations)}, got {name!r}')
+        raise ValueError(
+            f'expected a target such as "v5e-8", of the generations {", ".join(generations)}, got {name!r}'
+        )
     cores = generation.cores_per_chip
     chips, odd = divmod(int(match[2] or cores), cores)
     if odd or not 1 <= chips <= generation.most_chips or (cores == 1 and chips & (chips - 1)):
         sizes = "a power of two" if cores == 1 else "an even number of cores, two for each chip,"
-        raise ValueError(f"expected {sizes} up to {generation.most_chips * cores} after {generation.name}-, got {name!r}")
+        raise ValueError(
+            f"expected {sizes} up to {generation.most_chips * cores} after {generation.name}-, got {name!r}"
+        )
     return Target(generation, chips)

@@ -97,26 +97,25 @@ PJRT_Error* lacks_room(PJRT_Device* device, int64_t bytes) {
 }
 
 Buffer describe(PJRT_Buffer* buffer) {
-  static const std::map<PJRT_Buffer_Type, const char*> kNames{
-      {PJRT_Buffer_Type_PRED, "i1"},
-      {PJRT_Buffer_Type_S8, "i8"},
-      {PJRT_Buffer_Type_S16, "i16"},
-      {PJRT_Buffer_Type_S32, "i32"},
-      {PJRT_Buffer_Type_S64, "i64"},
-      {PJRT_Buffer_Type_U8, "ui8"},
-      {PJRT_Buffer_Type_U16, "ui16"},
-      {PJRT_Buffer_Type_U32, "ui32"},
-      {PJRT_Buffer_Type_U64, "ui64"},
-      {PJRT_Buffer_Type_F16, "f16"},
-      {PJRT_Buffer_Type_BF16, "bf16"},
-      {PJRT_Buffer_Type_F32, "f32"},
-      {PJRT_Buffer_Type_F64, "f64"},
-      {PJRT_Buffer_Type_C64, "complex<f32>"},
-      {PJRT_Buffer_Type_C128, "complex<f64>"},
-      {PJRT_Buffer_Type_F8E4M3FN, "f8E4M3FN"},
-      {PJRT_Buffer_Type_F8E4M3FNUZ, "f8E4M3FNUZ"},
-      {PJRT_Buffer_Type_F8E5M2, "f8E5M2"},
-      {PJRT_Buffer_Type_F8E5M2FNUZ, "f8E5M2FNUZ"}};
+  static const std::map<PJRT_Buffer_Type, const char*> kNames{{PJRT_Buffer_Type_PRED, "i1"},
+                                                              {PJRT_Buffer_Type_S8, "i8"},
+                                                              {PJRT_Buffer_Type_S16, "i16"},
+                                                              {PJRT_Buffer_Type_S32, "i32"},
+                                                              {PJRT_Buffer_Type_S64, "i64"},
+                                                              {PJRT_Buffer_Type_U8, "ui8"},
+                                                              {PJRT_Buffer_Type_U16, "ui16"},
+                                                              {PJRT_Buffer_Type_U32, "ui32"},
+                                                              {PJRT_Buffer_Type_U64, "ui64"},
+                                                              {PJRT_Buffer_Type_F16, "f16"},
+                                                              {PJRT_Buffer_Type_BF16, "bf16"},
+                                                              {PJRT_Buffer_Type_F32, "f32"},
+                                                              {PJRT_Buffer_Type_F64, "f64"},
+                                                              {PJRT_Buffer_Type_C64, "complex<f32>"},
+                                                              {PJRT_Buffer_Type_C128, "complex<f64>"},
+                                                              {PJRT_Buffer_Type_F8E4M3FN, "f8E4M3FN"},
+                                                              {PJRT_Buffer_Type_F8E4M3FNUZ, "f8E4M3FNUZ"},
+                                                              {PJRT_Buffer_Type_F8E5M2, "f8E5M2"},
+                                                              {PJRT_Buffer_Type_F8E5M2FNUZ, "f8E5M2FNUZ"}};
   const auto shape = ask(real->PJRT_Buffer_Dimensions, {.buffer = buffer});
   Signature type;
   for (size_t i = 0; i < shape.num_dims; ++i) type += std::to_string(shape.dims[i]) + "x";
@@ -175,7 +174,8 @@ Signature parameters_of(std::string_view text) {
 }
 
 PJRT_Executable_GetCompiledMemoryStats_Args footprint(PJRT_LoadedExecutable* loaded) {
-  PJRT_Executable* executable = ask(real->PJRT_LoadedExecutable_GetExecutable, {.loaded_executable = loaded}).executable;
+  PJRT_Executable* executable =
+      ask(real->PJRT_LoadedExecutable_GetExecutable, {.loaded_executable = loaded}).executable;
   const auto stats = ask(real->PJRT_Executable_GetCompiledMemoryStats, {.executable = executable});
   ask(real->PJRT_Executable_Destroy, {.executable = executable});
   return stats;
@@ -401,9 +401,9 @@ PJRT_Api make_table() {
   table.PJRT_Buffer_Destroy = destroy_buffer;
   table.PJRT_Executable_Destroy = destroy_executable<&PJRT_Api::PJRT_Executable_Destroy>;
   table.PJRT_LoadedExecutable_Destroy = destroy_executable<&PJRT_Api::PJRT_LoadedExecutable_Destroy>;
-#define FALLIBLE(name, function)         \
-  table.name = [](name##_Args* args) {   \
-    PJRT_Error* error = injected(#name); \
+#define FALLIBLE(name, function)             \
+  table.name = [](name##_Args* args) {       \
+    PJRT_Error* error = injected(#name);     \
     return error ? error : (function)(args); \
   }
   FALLIBLE(PJRT_Client_Create, create_client);

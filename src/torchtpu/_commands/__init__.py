@@ -11,7 +11,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("torchtpu", description="PyTorch on Google's TPUs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (info, rehearse, precompile, cache):
-        command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
         module.add_arguments(command)
         command.set_defaults(command=module.run)
     options = parser.parse_args(arguments)

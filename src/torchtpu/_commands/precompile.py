@@ -13,7 +13,9 @@ _MAX_LAUNCHES = 1_000_000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", required=True, help='such as v5e-1, or "cpu" for the CPU plugin on this machine')
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="a new bundle, or one to add to")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="a new bundle, or one to add to"
+    )
     parser.add_argument(
         "--kernels", action="store_true", help="single ops for Strict and Debug: common ones, or those of the script"
     )
@@ -55,7 +57,10 @@ def run(options: argparse.Namespace) -> int:
 
     if options.rebuild:
         try:
-            texts, is_library = _bundle.read_programs(options.rebuild), _bundle.read_manifest(options.rebuild).is_library
+            texts, is_library = (
+                _bundle.read_programs(options.rebuild),
+                _bundle.read_manifest(options.rebuild).is_library,
+            )
         except ValueError as reason:
             raise ValueError(f"cannot rebuild {options.rebuild}: {reason}") from None
     else:

@@ -43,7 +43,9 @@ def _blank(fake: object) -> Tensor:
     return torch.zeros(fake.shape, dtype=fake.dtype, device=fake.device)
 
 
-def cond(fakes: list[Any], holds: Tensor | bool, if_true: Part, if_false: Part, operands: Sequence[Any]) -> Sequence[Any]:
+def cond(
+    fakes: list[Any], holds: Tensor | bool, if_true: Part, if_false: Part, operands: Sequence[Any]
+) -> Sequence[Any]:
     """Each branch is a loop of one turn or none."""
     if not isinstance(holds, Tensor):
         return (if_true if holds else if_false)(*operands)
@@ -57,11 +59,15 @@ def cond(fakes: list[Any], holds: Tensor | bool, if_true: Part, if_false: Part, 
     return results
 
 
-def while_loop(_fakes: list[Any], condition: Callable[..., Tensor], body: Part, state: Sequence[Any], fixed: Sequence[Any]) -> list[Tensor]:
+def while_loop(
+    _fakes: list[Any], condition: Callable[..., Tensor], body: Part, state: Sequence[Any], fixed: Sequence[Any]
+) -> list[Tensor]:
     return _loop(condition, body, state, fixed)
 
 
-def scan(fakes: list[Any], combine: Part, carry: Sequence[Tensor], xs: Sequence[Tensor], fixed: Sequence[Any]) -> list[Tensor]:
+def scan(
+    fakes: list[Any], combine: Part, carry: Sequence[Tensor], xs: Sequence[Tensor], fixed: Sequence[Any]
+) -> list[Tensor]:
     if not xs or len(xs[0]) == 0:
         _C.forbid_tracing()
     stacks, count = [_blank(fake) for fake in fakes[len(carry) :]], len(carry)

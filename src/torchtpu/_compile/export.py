@@ -73,8 +73,12 @@ def export_stablehlo(program: ExportedProgram, *args: Any, **kwargs: Any) -> Sta
             "data, or uses a custom op or one that runs only on the CPU. For dropout, call model.eval() before export"
         )
     values = [getattr(node, "meta", {}).get("val") for node in tree_leaves(program.graph.output_node().args)]
-    specs = [s for s, value in zip(program.graph_signature.output_specs, values, strict=True) if isinstance(value, Tensor)]
-    return StableHLO(text, weights, inputs, [s.arg.name if s.kind == OutputKind.USER_OUTPUT else s.target for s in specs])
+    specs = [
+        s for s, value in zip(program.graph_signature.output_specs, values, strict=True) if isinstance(value, Tensor)
+    ]
+    return StableHLO(
+        text, weights, inputs, [s.arg.name if s.kind == OutputKind.USER_OUTPUT else s.target for s in specs]
+    )
 
 
 def _on_tpu(program: ExportedProgram) -> torch.fx.GraphModule:

@@ -93,7 +93,9 @@ def _aliasing_outputs(graph: fx.Graph, visible: int | None) -> list[fx.Node]:
     return [node for node in outputs if _is_view(node) and _views_down_to_base(node)[-1] in shared]
 
 
-def _extract(module: fx.GraphModule, nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]) -> fx.GraphModule:
+def _extract(
+    module: fx.GraphModule, nodes: list[fx.Node], inputs: list[fx.Node], outputs: list[fx.Node]
+) -> fx.GraphModule:
     graph, copies = fx.Graph(), {}
     for node in inputs:
         copies[node] = graph.placeholder(f"{node.name}_in")

@@ -26,7 +26,9 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 def triu_indices(rows: int, columns: int, offset: int, *, dtype: torch.dtype | None, **options: Any) -> Tensor:
     """PyTorch's decomposition divides by the number of columns, which may be 0."""
     if rows > 0 and columns > 0:
-        return decomposition_table[aten.triu_indices.default](rows, columns, offset, dtype=dtype or torch.long, device=options["device"])
+        return decomposition_table[aten.triu_indices.default](
+            rows, columns, offset, dtype=dtype or torch.long, device=options["device"]
+        )
     expect(min(rows, columns) == 0, f"triu_indices(): expected sizes that are not negative, got {rows} and {columns}")
     return torch.empty(2, 0, dtype=dtype or torch.long, device=options["device"])
 

@@ -54,7 +54,9 @@ def _in_text(program: Program, unit: int) -> Iterator[Finding]:
             continue
         if "precision HIGHEST" in line and types[2] == "f32":
             remedy = 'use bfloat16 autocast, or torch.set_float32_matmul_precision("medium")'
-            yield Finding("precision", key, f"float32 products at the highest precision take six passes; {remedy}", 5 / 6)
+            yield Finding(
+                "precision", key, f"float32 products at the highest precision take six passes; {remedy}", 5 / 6
+            )
         widths = _matrix_widths(line, [int(size) for size in re.findall(r"\d+", types[3])])
         filled = {width: width / (-(-width // unit) * unit) for width in widths}
         if (worst := min(filled, key=filled.__getitem__)) and filled[worst] < 0.9:
@@ -93,7 +95,10 @@ def for_step(
     assumed = f"a round trip is assumed to cost {_ROUND_TRIP_SECONDS * 1e3:g} ms, and the transfer is not counted"
     for (event, line), count in events.items():
         if event == "read inside the step":
-            kind, words = "host read", "a read by the host cuts the step in two; read after optimizer.step(), or not at all"
+            kind, words = (
+                "host read",
+                "a read by the host cuts the step in two; read after optimizer.step(), or not at all",
+            )
         elif not event.endswith("read"):
             kind, words = "fallback", f"{event} runs on the CPU, and the device waits for it"
         else:

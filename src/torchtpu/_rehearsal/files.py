@@ -48,7 +48,9 @@ class _Draft(io.FileIO):
             return
         umask = os.umask(0o077)
         os.umask(umask)
-        os.chmod(self._draft, stat.S_IMODE(os.stat(self._path).st_mode) if os.path.exists(self._path) else 0o666 & ~umask)
+        os.chmod(
+            self._draft, stat.S_IMODE(os.stat(self._path).st_mode) if os.path.exists(self._path) else 0o666 & ~umask
+        )
         self._guard.replace(self._draft, self._path)
 
 
@@ -68,9 +70,7 @@ class _Guard:
         is_cache = path.startswith(self._caches) and not path.endswith((".pt", ".pth", ".ckpt", ".safetensors"))
         return not is_cache and "torchinductor_" not in path and (os.path.isfile(path) or not os.path.exists(path))
 
-    def open(
-        self, file: Any, mode: str = "r", buffering: int = -1, *text_options: Any, **options: Any
-    ) -> Any:
+    def open(self, file: Any, mode: str = "r", buffering: int = -1, *text_options: Any, **options: Any) -> Any:
         writes = bool(set(mode) & set("wax+")) and not options.get("opener") and self._guards(file)
         is_log = writes and "b" not in mode and ("a" in mode or not os.path.exists(file))
         if not writes or is_log or ("r" in mode and not os.path.exists(file)):
@@ -93,7 +93,11 @@ class _Guard:
         """Savers remove old checkpoints, in the belief that there is a new one."""
 
         def guarded(path: Any, *args: Any, **kwargs: Any) -> Any:
-            is_safe = not self.is_tainted() or kwargs.get("dir_fd") is not None or not (os.path.isdir(path) or self._guards(path))
+            is_safe = (
+                not self.is_tainted()
+                or kwargs.get("dir_fd") is not None
+                or not (os.path.isdir(path) or self._guards(path))
+            )
             return remove(path, *args, **kwargs) if is_safe else None
 
         return guarded
@@ -110,7 +114,11 @@ class _Guard:
 
     def serializer(self, serialize: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            return self.kept.append(_real(filename)) if self.is_tainted() else serialize(tensors, filename, *args, **kwargs)
+            return (
+                self.kept.append(_real(filename))
+                if self.is_tainted()
+                else serialize(tensors, filename, *args, **kwargs)
+            )
 
         return guarded
 

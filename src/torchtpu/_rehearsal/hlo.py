@@ -94,5 +94,7 @@ def instructions(optimized_program: bytes) -> list[Instruction]:
             shape = max(instruction.message(3).messages(4) or [instruction.message(3)], key=_padded_size)
             cycles = int(estimate[1]) if estimate else 0
             sizes = tuple(shape.numbers(3))
-            found.append(Instruction(op or instruction.text(2), origin, cycles, is_uncosted, sizes, _padded_size(shape)))
+            found.append(
+                Instruction(op or instruction.text(2), origin, cycles, is_uncosted, sizes, _padded_size(shape))
+            )
     return found

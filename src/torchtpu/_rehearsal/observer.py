@@ -160,7 +160,9 @@ class Observer:
         if self.notes.first_model_launch is None:
             self.notes.first_model_launch = len(self.notes.launches)
         self.notes.model_calls.append(self._mark())
-        self.notes.samples += next((len(x) for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.dim()), 0)
+        self.notes.samples += next(
+            (len(x) for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.dim()), 0
+        )
         reason = self._reason_to_stop(self.notes.model_calls)
         if reason and not self._has_optimizer:
             # A script may evaluate before it trains.

@@ -48,7 +48,9 @@ def _plot(report: Data) -> str:
         for (name, color), low, high in zip(_PARTS, edges, edges[1:], strict=False):
             place = f'x="{_LEFT + i * step:.1f}" y="{height(high):.1f}"'
             extent = f'width="{step * 0.85:.1f}" height="{height(low) - height(high):.1f}"'
-            shapes.append(f'<rect {place} {extent} fill="{color}"><title>{name}: {text.size(high - low)}</title></rect>')
+            shapes.append(
+                f'<rect {place} {extent} fill="{color}"><title>{name}: {text.size(high - low)}</title></rect>'
+            )
     for i, (name, color) in enumerate(_PARTS):
         shapes.append(f'<rect x="{_LEFT + 150 * i}" y="4" width="12" height="12" fill="{color}"/>')
         shapes.append(f'<text x="{_LEFT + 150 * i + 18}" y="15">{name}</text>')

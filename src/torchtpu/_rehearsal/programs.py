@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from torchtpu import _C, _chipless, _chips
 from torchtpu._rehearsal import hlo
 
-_TOO_LARGE = re.compile(r"Used ([\d.]+)([KMGT]?) of [\d.]+[KMGT]? hbm|\(([\d.]+)([KMGT]?)\) exceeds available HBM", re.I)
+_TOO_LARGE = re.compile(
+    r"Used ([\d.]+)([KMGT]?) of [\d.]+[KMGT]? hbm|\(([\d.]+)([KMGT]?)\) exceeds available HBM", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ class Program:
         try:
             binary = topology.compile(self.stablehlo)
         except RuntimeError as error:
-            if not re.search("RESOURCE_EXHAUSTED|out of memory|would exceed memory|exceeds available", str(error), re.I):
+            if not re.search(
+                "RESOURCE_EXHAUSTED|out of memory|would exceed memory|exceeds available", str(error), re.I
+            ):
                 raise RuntimeError(f"the compiler for {self._generation.name} refused a program: {error}") from None
             return Compiled(self._bytes_refused(str(error)), time.perf_counter() - start, refusal=str(error))
         seconds = time.perf_counter() - start

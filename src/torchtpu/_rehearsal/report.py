@@ -142,7 +142,9 @@ class Report:
             "launches": sum(step.launches.values()),
             "uncosted_ops": sum(i.is_uncosted for program in step.launches for i in program._compiled.instructions),
             "samples": step.samples,
-            "estimated_cost_per_million_samples": None if price is None or not hours_a_million else price * hours_a_million,
+            "estimated_cost_per_million_samples": None
+            if price is None or not hours_a_million
+            else price * hours_a_million,
             "not_covered": NOT_COVERED,
         }
 
@@ -153,7 +155,9 @@ class Report:
             for item in program._compiled.instructions:
                 # The layers of a stack are one entry.
                 stack = ".".join("*" if part.isdecimal() else part for part in item.origin.module.split("."))
-                cycles[item.op + " (backward)" * item.origin.is_backward, stack, item.origin.line] += item.cycles * count
+                cycles[item.op + " (backward)" * item.origin.is_backward, stack, item.origin.line] += (
+                    item.cycles * count
+                )
                 modules[stack].add(item.origin.module)
         names = {stack: stack if len(members) > 1 else min(members) for stack, members in modules.items()}
         total = sum(cycles.values())
@@ -173,7 +177,9 @@ class Report:
         if observer.stopped_because:
             remarks.append(f"The script was stopped, because {observer.stopped_because}.")
         if any(program._compiled.refusal for program in self.programs):
-            remarks.append("The compiler gave up on a program that is too large, so the peak is at least what is shown.")
+            remarks.append(
+                "The compiler gave up on a program that is too large, so the peak is at least what is shown."
+            )
         if target.chips > 1 or target.generation.devices_per_chip > 1:
             remarks.append(
                 f"A process uses one of the slice's {target.chips * target.generation.devices_per_chip} devices. "
