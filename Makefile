@@ -3,13 +3,14 @@
 PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+PLUGIN := tests/strict_plugin/plugin.cpp
 
 # Without these, libtpu asks a cloud metadata server for its settings whenever something loads it.
 export TPU_SKIP_MDS_QUERY := 1
 export JAX_PLATFORMS := cpu
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test test-long test-install sweep benchmark lint tidy format
+.PHONY: build demo test test-long test-strict test-programs test-install sweep benchmark cycles lint tidy format
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -34,27 +35,39 @@ test: build
 test-long: build
 	$(BIN)/pytest -n 2 --dist worksteal -m long
 
+test-strict: build
+	TORCH_TPU_PLATFORM=$$(cd tests && $(BIN)/python -m strict_plugin) $(BIN)/pytest -n 2 --dist worksteal -m "not long"
+
+test-programs: build
+	cd tests && $(BIN)/python test_programs.py 0 20000
+
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
 
 sweep: build
 	cd tests && $(BIN)/python -m sweep --page ../docs/ops.md
 
-benchmark: build .venv/lint.installed
-	$(BIN)/python benchmarks/timing.py mlp,llama,bert,resnet jax cpu tpu-debug tpu-strict tpu-fused
+benchmark: build
+	$(BIN)/python benchmarks/timing.py mlp,llama,bert,resnet jax cpu tpu-strict tpu-fused tpu-compiled
+	$(BIN)/python benchmarks/timing.py mlp jax inductor tpu-compiled tpu-compiled-all
+	$(BIN)/python benchmarks/host.py
+
+cycles: build
+	$(BIN)/python benchmarks/tpu_cycles.py llama,bert,resnet jax fused compiled strict
 
 lint: build .venv/lint.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(PLUGIN)
 
 # clang-tidy cannot read GCC's precompiled headers, so it gets a configuration without them.
 tidy: .venv/dev.installed .venv/lint.installed
 	$(BIN)/cmake -S . -B build/tidy -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	find csrc -name '*.cpp' | xargs -P $$(nproc) -n 1 $(BIN)/clang-tidy --quiet -p build/tidy
+	$(BIN)/clang-tidy --quiet $(PLUGIN) -- -std=c++20 -DCPU_PLUGIN='""' -isystem .venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/include
 
 format: .venv/lint.installed
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) $(PLUGIN)

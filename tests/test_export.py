@@ -16,7 +16,8 @@ RUN_IN_JAX = """
     arrays = numpy.load(folder / "arrays.npz")
     jax.config.update("jax_enable_x64", True)
     backend = jax.extend.backend.get_backend("cpu")
-    program = backend.compile_and_load((folder / "module.mlir").read_text(), xla_client.DeviceList(tuple(backend.devices())))
+    devices = xla_client.DeviceList(tuple(backend.devices()))
+    program = backend.compile_and_load((folder / "module.mlir").read_text(), devices)
     results = program.execute([jax.device_put(arrays[name]) for name in names["weights"] + names["inputs"]])
     numpy.savez(folder / "results.npz", **dict(zip(names["outputs"], results)))
 """

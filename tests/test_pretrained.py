@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from chipless import compiled_programs
 from helpers import assert_close, on
 
 pytestmark = pytest.mark.pretrained
@@ -38,3 +39,18 @@ def test_resnet50_gives_the_same_logits():
     images = torch.randn(2, 3, 224, 224)
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     assert_close(*on_both(model, lambda m, device: m(images.to(device)).logits), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_compiled_generation_with_a_static_cache_gives_the_same_tokens(name):
+    prompt = dict(transformers.AutoTokenizer.from_pretrained(name)("A tensor is", return_tensors="pt"))
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False, "cache_implementation": "static"}
+    tokens = []
+    for device in ("cpu", "tpu"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+        with compiled_programs() as programs:
+            tokens.append(model.generate(**on(device, prompt), **options).tolist())
+    assert tokens[0] == tokens[1]
+    # One for the prompt, and one for all the tokens.
+    assert sum(program.count("dot_general") > 10 for program in programs) == 2

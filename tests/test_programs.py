@@ -1,7 +1,7 @@
 """Random programs of views, writes, dropped references, reads and mode switches give the CPU's results.
 
 Donation, aliasing and cuts are where a lazy backend goes silently wrong. Values are small integers held as floats, so
-results must be equal. For a longer run: `python test_programs.py COUNT`.
+results must be equal. For a longer run: `python test_programs.py FIRST COUNT`.
 """
 
 import random
@@ -38,6 +38,26 @@ def gradient(x, y):
     return leaf.grad.clamp(-9, 9).contiguous()
 
 
+def train(x, choose):
+    """Steps that differ in what they hold and when they read, and so borrow each other's programs."""
+    weight = x.clone().requires_grad_()
+    optimizer, kept = torch.optim.SGD([weight], 1), []
+    for _ in range(choose.randrange(3, 8)):
+        optimizer.zero_grad()
+        loss = (weight * weight).sum()
+        loss.backward()
+        optimizer.step()
+        match choose.randrange(8):
+            case 0:
+                kept.append(loss.detach().cpu())
+            case 1:
+                loss.item()
+                kept.append(weight.grad)
+            case 2:
+                kept.append(weight.detach().clone())
+    return [weight.detach(), *(t.to(x.device).clamp(-9, 9) if t.dim() == 0 else t for t in kept)]
+
+
 def noise(x):
     """Zeros, by way of a random draw."""
     return torch.rand_like(x).floor()
@@ -55,7 +75,7 @@ def run(seed, device):
         x = choose.choice(held)
         y = choose.choice([t for t in held if t.shape == x.shape]).clone()
         number = choose.randrange(-2, 3)
-        match choose.randrange(14):
+        match choose.randrange(16):
             case 0 | 1 | 2:
                 held.append(view_of(x, choose))
             case 3:
@@ -64,6 +84,8 @@ def run(seed, device):
                 held.append((x * number + y).clamp(-9, 9))
             case 5:
                 x.add_(y, alpha=number).clamp_(-9, 9)
+            case 6 if x.dim() and number % 2:
+                x.index_add_(0, torch.arange(len(x) - 1, -1, -1, device=device), y).clamp_(-9, 9)
             case 6:
                 x.copy_(y)
             case 7:
@@ -76,6 +98,10 @@ def run(seed, device):
                 reads.append(x.cpu().clone())
             case 11:
                 torch.tpu.eager_mode = choose.choice(list(torch.tpu.EagerMode))
+            case 12:
+                torch._foreach_clamp_min_([x, choose.choice(held)], number)
+            case 13 if x.shape == shape and choose.random() < 0.5:
+                held += train(x, choose)
             case _ if len(held) > 1:
                 held.pop(choose.randrange(len(held)))
         del x, y
@@ -91,5 +117,11 @@ def test_a_random_program_matches_the_cpu(seed):
 
 
 if __name__ == "__main__":
-    for seed in range(int(sys.argv[1])):
-        test_a_random_program_matches_the_cpu(seed)
+    failures = []
+    for seed in range(int(sys.argv[1]), int(sys.argv[1]) + int(sys.argv[2])):
+        try:
+            test_a_random_program_matches_the_cpu(seed)
+        except AssertionError as error:
+            failures.append(seed)
+            print(f"seed {seed}: {' '.join(str(error).split())}", flush=True)
+    sys.exit(bool(failures))

@@ -85,9 +85,9 @@ def test_the_first_step_is_the_same_program_as_the_later_ones(optimizer):
     assert counts["compiles"] == 0
 
 
-def test_a_launch_with_checks_does_not_wait_for_its_program():
+def test_a_launch_with_checks_and_donations_does_not_wait_for_its_program():
     def start():
-        x = torch.eye(1024, device="tpu")[torch.arange(1024, device="tpu")]
+        x = torch.eye(1024).to("tpu")[torch.arange(1024, device="tpu")]
         for _ in range(40):
             x = x @ x
         return x, torch.tpu.current_stream().query()

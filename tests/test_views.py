@@ -165,3 +165,15 @@ def test_views_and_reads_of_small_views_run_no_program():
         assert_close(x.t()[2:5, ::2], x.cpu().t()[2:5, ::2])
         assert repr(x[1, :2]) == repr(x.cpu()[1, :2])[:-1] + ", device='tpu:0')"
     assert counts["launches"] == 0
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.add_, lambda x, y: x.index_add_(0, torch.arange(64, device=x.device), y)])
+def test_a_write_does_not_see_itself_through_another_view(write):
+    def update(x):
+        x = x * 2
+        source = x[58:122, 40:104].clone()
+        write(x[1::2, 40:104], source * 3)
+        return x
+
+    x = torch.randint(9, (128, 128)).float()
+    assert update(x.to("tpu")).cpu().equal(update(x))

@@ -4,10 +4,8 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "bindings/python.h"
-#include "device/call.h"
 #include "device/formula.h"
 #include "device/graph.h"
-#include "device/scope.h"
 #include "engine/trace.h"
 
 namespace torchtpu::bindings {
@@ -53,10 +51,7 @@ class Graph {
     std::vector<at::Tensor> tensors;
     {
       const py::gil_scoped_release unlocked;
-      // AOTAutograd runs a forward graph with gradients switched off.
-      const c10::AutoGradMode gradients(is_forward);
-      device::run_as_op(signature.device, is_forward,
-                        [&] { tensors = device::call_for_tensors(variant->lowered, signature, "compiled graph"); });
+      tensors = device::run_graph(variant->lowered, signature, is_forward);
     }
     py::list results(variant->others.size());
     auto next = tensors.begin();

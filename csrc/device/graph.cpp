@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "device/access.h"
+#include "device/call.h"
 #include "device/scope.h"
+#include "engine/queue.h"
 #include "engine/trace.h"
 #include "ir/ops.h"
 #include "ir/printer.h"
@@ -14,6 +16,8 @@ namespace torchtpu::device {
 namespace {
 
 using lower::SlotSource;
+
+constexpr size_t kWorthItsOwnLaunch = 128;  // In primitives.
 
 struct StandIn {
   size_t operand;
@@ -85,6 +89,20 @@ lower::Lowered trace_graph(Replay replay, const Arguments& arguments, const Sign
     if (!recorder.is_spoiled()) throw;
   }
   return recorder.is_spoiled() ? lower::Lowered() : lowered;
+}
+
+std::vector<at::Tensor> run_graph(const lower::Lowered& lowered, const Signature& signature, bool is_forward) {
+  // AOTAutograd runs a forward graph with gradients switched off.
+  const c10::AutoGradMode gradients(is_forward);
+  std::vector<at::Tensor> outputs;
+  run_as_op(signature.device, is_forward, [&] {
+    // A decoder that updates its cache sits among ops on growing ids, whose shapes must not have it compiled again.
+    if (!is_forward && !lowered.assigned.empty() && lowered.function->nodes().size() >= kWorthItsOwnLaunch) {
+      engine::Queue::of(signature.device).isolate_op();
+    }
+    outputs = call_for_tensors(lowered, signature, "compiled graph");
+  });
+  return outputs;
 }
 
 std::optional<std::string> print_graph(const lower::Lowered& lowered, const Signature& signature) {

@@ -3,6 +3,8 @@
 #include <c10/core/Allocator.h>
 #include <c10/util/StringUtil.h>
 
+#include <algorithm>
+
 #include "engine/rehearsal.h"
 #include "engine/runtime.h"
 #include "engine/transfer.h"
@@ -54,13 +56,18 @@ Launch::Launch(c10::DeviceIndex device, const Plan& plan, const Program& program
   ++program.launches;
   done_ = std::move(run.done);
   for (size_t i = 0; i < plan.outputs.size(); ++i) plan.outputs[i]->settle(std::move(run.results[i]), plan.makers[i]);
+  for (int64_t i = 0; i < std::ssize(plan.inputs); ++i) {
+    if (plan.form.donations[i] >= 0 && !std::ranges::binary_search(plan.kept, i)) {
+      in_use_.push_back(std::move(plan.inputs[i]->buffer));
+    }
+  }
   if (!plan.has_checks) return;
   for (const Call* call : plan.calls) {
     if (!call->function->checks().empty()) checked_.push_back({call->function, call->site, call->ignores_checks});
   }
   try {
-    report_buffer_ = std::move(run.results.back());
-    report_arrived_ = report_buffer_.download(std::as_writable_bytes(std::span(report_)), 1);
+    report_arrived_ =
+        in_use_.emplace_back(std::move(run.results.back())).download(std::as_writable_bytes(std::span(report_)), 1);
   } catch (const pjrt::Error&) {
     unread_ = std::current_exception();
   }

@@ -36,7 +36,8 @@ class Launch {
   std::vector<Checked> checked_;
   std::exception_ptr unread_;  // Why the report of the checks could not be asked for.
   CheckReport report_{-1, 0};
-  pjrt::Buffer report_buffer_;  // Destroying it would wait for its download, and so for the program.
+  // The donated inputs and the report. Destroying the handle of any would wait for the program.
+  std::vector<pjrt::Buffer> in_use_;
   pjrt::Event report_arrived_;
 };
 

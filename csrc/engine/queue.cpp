@@ -86,6 +86,12 @@ void Queue::end_step() {
   creates_state_ = false;
 }
 
+void Queue::isolate_op() {
+  if (holds_backward_) return;
+  flush();
+  cut_due_ = true;
+}
+
 void Queue::note_upload(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   uploaded_ = calls_.empty() ? 0 : uploaded_ + bytes;

@@ -20,6 +20,9 @@ class Queue {
   // Asks for a cut before the next op. By then the step's dead gradients and activations have been dropped.
   void end_step();
 
+  // Makes the next op a launch of its own, unless it belongs to a training step. To be called within that op.
+  void isolate_op();
+
   // Batches that pile up behind pending calls ask for a cut too.
   void note_upload(int64_t bytes);
 

@@ -22,6 +22,7 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr size_t kNameLength = 32;
+constexpr size_t kLargestEntry = size_t{8} << 30;  // A plugin cannot serialize more than a few GB.
 
 // A holder that was stopped, and not killed, must not stall the others for good.
 constexpr auto kLongestWait = 20min;
@@ -114,10 +115,9 @@ std::optional<std::string> Store::read(const ir::Hash& program) const {
 
   Header header{};
   if (!file.transfer(::read, reinterpret_cast<char*>(&header), sizeof header)) return std::nullopt;
-  const int64_t size = status.st_size - int64_t{sizeof header};
-  if (header.key != key_of(program) || size < 0) return std::nullopt;
-  std::string executable;
-  executable.resize(size);
+  const size_t size = status.st_size - sizeof header;
+  if (header.key != key_of(program) || size > kLargestEntry) return std::nullopt;
+  std::string executable(size, '\0');
   if (!file.transfer(::read, executable.data(), executable.size())) return std::nullopt;
   if (header != header_for(program, executable)) return std::nullopt;
   if (is_private_) futimens(file.number(), nullptr);

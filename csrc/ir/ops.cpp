@@ -158,6 +158,8 @@ Value dynamic_slice(Value x, const Values& starts, const Dims& shape) {
 }
 
 Value dynamic_update_slice(Value x, Value update, const Values& starts) {
+  // The CPU's compiler fuses the update's arithmetic into the write in place, even where it reads other parts of `x`.
+  if (update.shape() != x.shape()) update = barrier({update})[0];
   return emit({.prim = Prim::DynamicUpdateSlice}, joined({x, update}, starts));
 }
 

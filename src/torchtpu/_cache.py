@@ -27,7 +27,7 @@ def folder() -> Path | None:
 
 @functools.cache
 def _fingerprint(plugin: str) -> str:
-    """The same for the same build on any machine. The build's id is at the start, and hashing all would take seconds."""
+    """The same for the same build on any machine. Its id is near the start; hashing it all would take seconds."""
     with open(plugin, "rb") as file:
         start = file.read(1 << 16)
         size = file.seek(0, os.SEEK_END)

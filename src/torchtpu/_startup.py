@@ -55,8 +55,10 @@ def start() -> None:
         _C.register_lowerings()
 
         from torchtpu import _decompositions
+        from torchtpu._compile import fakes
 
         _decompositions.register()
+        fakes.register()
         # Several optimizers that step one after another are one step.
         register_optimizer_step_pre_hook(_begin_step)
         register_optimizer_step_post_hook(_end_step)

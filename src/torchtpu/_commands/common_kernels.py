@@ -1,4 +1,4 @@
-"""The single ops that most scripts run, whatever their model. A kernel is for one shape, so these are the usual ones."""
+"""The single ops that most scripts run, whatever their model. A kernel is for one shape: these are usual ones."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""Tells how a script would go on a TPU, without one. Exits with 1 if it does not fit, and 2 if the script is at fault."""
+"""Tells how a script would go on a TPU, without one. The status is 1 if it does not fit, and 2 if it fails."""
 
 import argparse
 import json

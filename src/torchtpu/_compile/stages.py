@@ -79,15 +79,21 @@ def _keep_traced_layout(node: fx.Node) -> None:
     if node.op != "call_function" or _mutates(node):
         return
     strides = [optimization_hint(stride) for stride in tensors_of(node)[0].stride()]
+    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
     with node.graph.inserting_after(node):
-        fixed = node.graph.call_function(_lay_out, (node, sorted(range(len(strides)), key=lambda dim: -strides[dim])))
+        fixed = node.graph.call_function(_lay_out, (node, order))
     fixed.meta = node.meta.copy()
     node.replace_all_uses_with(fixed, delete_user_cb=lambda user: user is not fixed)
 
 
+def _results(graph: fx.Graph) -> list[Any]:
+    returned: Any = graph.output_node().args[0]
+    return list(returned)
+
+
 def _aliasing_outputs(graph: fx.Graph, visible: int | None) -> list[fx.Node]:
     """Those that must share a storage with an input or with each other, which a Function's results never do."""
-    outputs = [node for node in graph.output_node().args[0][:visible] if isinstance(node, fx.Node)]  # type: ignore[index]
+    outputs = [node for node in _results(graph)[:visible] if isinstance(node, fx.Node)]
     bases = Counter(_views_down_to_base(node)[-1] for node in set(outputs))
     shared = {base for base, count in bases.items() if count > 1 or base.op != "call_function" or _mutates(base)}
     return [node for node in outputs if _is_view(node) and _views_down_to_base(node)[-1] in shared]
@@ -131,7 +137,8 @@ def build(module: fx.GraphModule, role: Role, visible: int | None, by_formulas: 
     def call_core(arguments: list[Any]) -> list[Any]:
         return core.run(arguments)
 
-    outer, copies = fx.Graph(), {}
+    outer = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         if node in host and (node not in tail or node in inputs):
             copies[node] = outer.node_copy(node, copies.__getitem__)
@@ -146,4 +153,4 @@ def build(module: fx.GraphModule, role: Role, visible: int | None, by_formulas: 
 
 def _whole(graph: fx.Graph) -> tuple[list[fx.Node], list[fx.Node], Any]:
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
-    return nodes, list(graph.find_nodes(op="placeholder")), list(graph.output_node().args[0])  # type: ignore[arg-type]
+    return nodes, list(graph.find_nodes(op="placeholder")), _results(graph)

@@ -191,9 +191,8 @@ class Report:
 @contextlib.contextmanager
 def observing(observer: Observer, run: bool) -> Iterator[list[str]]:
     """Rehearses the block. Gives a list of the files that were kept from being written."""
-    guard = contextlib.nullcontext([]) if run else files.guarding(lambda: observer.has_read_placeholder)
-    with observer.watching(has_data=run), guard as kept:
-        yield kept
+    with observer.watching(has_data=run), contextlib.ExitStack() as stack:
+        yield [] if run else stack.enter_context(files.guarding(lambda: observer.has_read_placeholder))
 
 
 @contextlib.contextmanager

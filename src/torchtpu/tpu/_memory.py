@@ -1,4 +1,4 @@
-"""Memory statistics. "Allocated" is the bytes of live tensors, computed or pending. "Reserved" is what the plugin uses."""
+"""Memory statistics. "Allocated" is the bytes of live tensors, computed or not; "reserved", the plugin's own count."""
 
 from typing import Any
 
