@@ -114,6 +114,13 @@ def test_evaluation_without_a_read_is_cut_at_the_same_points():
     assert counts["compiles"] <= 6
 
 
+def test_a_large_model_is_initialised_layer_by_layer():
+    with torch.tpu.rehearse("v5e-1") as report, torch.device("tpu"):
+        model = nn.Sequential(*(nn.Linear(4096, 4096, dtype=torch.bfloat16) for _ in range(40)))
+    assert len(report.programs) == 2
+    assert report.hbm_bytes < 1.2 * sum(parameter.nbytes for parameter in model.parameters())
+
+
 def test_large_batches_do_not_pile_up_behind_a_short_loop():
     batch, total, most = torch.ones(1 << 25), 0, 0
     for _ in range(24):

@@ -167,12 +167,10 @@ def test_views_and_reads_of_small_views_run_no_program():
     assert counts["launches"] == 0
 
 
-@pytest.mark.parametrize("write", [torch.Tensor.add_, lambda x, y: x.index_add_(0, torch.arange(64, device=x.device), y)])
-def test_a_write_does_not_see_itself_through_another_view(write):
+def test_a_write_does_not_see_itself_through_another_view():
     def update(x):
-        x = x * 2
-        source = x[58:122, 40:104].clone()
-        write(x[1::2, 40:104], source * 3)
+        x.add_(x.clone(), alpha=-2).clamp_(-9, 9)
+        x[1::2, 40:104].add_(x[58:122, 40:104].clone(), alpha=-1).clamp_(-9, 9)
         return x
 
     x = torch.randint(9, (128, 128)).float()

@@ -80,7 +80,13 @@ void Executor::submit_step(Calls run, bool is_read, const Value* wanted) {
 void Executor::start(Calls run, Plan plan) {
   if (plan.calls.empty()) return;
   release_dead_calls(run, plan);
-  ProgramPtr program = Catalog::live().program_for(plan);
+  ProgramPtr program;
+  try {
+    program = Catalog::live().program_for(plan);
+  } catch (const std::exception&) {
+    while (!waiting_.empty()) launch_front();
+    return launch_with_care(run);
+  }
   if (waiting_.empty() && is_ready(*program)) {
     if (!try_launch(plan, *program)) launch_with_care(run);
     return;
@@ -185,7 +191,7 @@ void Executor::defer(Call call) {
 
 Calls Executor::recall(const Calls& run, const Value* wanted) {
   if (deferred_.empty()) return {};
-  drop_dead_calls(deferred_);
+  drop_dead_calls(deferred_, /*keep_checks=*/false);
   const bool is_wanted = wanted && wanted->stage == Value::Stage::Deferred;
   if (!is_wanted && std::ranges::none_of(run, reads_deferred)) return {};
   for (const Call& call : deferred_) {

@@ -75,4 +75,18 @@ std::optional<Loop> find_loop(std::span<const Call> run) {
   return std::nullopt;
 }
 
+std::vector<size_t> find_initializers(std::span<const Call> run) {
+  constexpr size_t kFewestDraws = 8;  // A step may draw a few batches.
+  constexpr int64_t kFewestBytes = 64 << 20;
+  std::vector<size_t> places;
+  int64_t bytes = 0;
+  for (size_t i = 0; i < run.size() && run[i].phase == Phase::Other; ++i) {
+    if (!run[i].inputs.empty() || std::ranges::none_of(run[i].function->slots(), &ir::Slot::is_random)) continue;
+    places.push_back(i);
+    for (const ValuePtr& output : run[i].outputs) bytes += output->type.bytes();
+  }
+  if (places.size() < kFewestDraws || bytes < kFewestBytes) places.clear();
+  return places;
+}
+
 }  // namespace torchtpu::engine

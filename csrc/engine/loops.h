@@ -1,4 +1,4 @@
-// Finds a loop in a run of calls, so that a loop with no read in it is cut at the same point of each turn.
+// Finds what repeats in a run of calls, so that it is cut at the same point of each turn.
 #pragma once
 
 #include <optional>
@@ -15,5 +15,8 @@ struct Loop {
 
 // The loop that makes up most of `run`, if there is one. A stack of like layers is none: each has its own weights.
 std::optional<Loop> find_loop(std::span<const Call> run);
+
+// The places of the random draws that initialise a large model at the start of `run`, if they do.
+std::vector<size_t> find_initializers(std::span<const Call> run);
 
 }  // namespace torchtpu::engine

@@ -37,10 +37,10 @@ void count_mentions(std::span<Call> run) {
 }
 
 // To be asked of a run's calls from the last to the first.
-bool mark_if_live(const Call& call) {
+bool mark_if_live(const Call& call, bool keep_checks = true) {
   if (std::ranges::any_of(call.inputs, [](const ValuePtr& input) { return input->failure != nullptr; })) return false;
   const auto is_wanted = [](const ValuePtr& output) { return output->notes.needed || is_held_outside(*output); };
-  if (!call.must_check() && std::ranges::none_of(call.outputs, is_wanted)) return false;
+  if (!(keep_checks && call.must_check()) && std::ranges::none_of(call.outputs, is_wanted)) return false;
   for (const ValuePtr& input : call.inputs) input->notes.needed = true;
   return true;
 }
@@ -52,10 +52,10 @@ bool recomputes(std::span<const Call* const> calls) {
   return count > 0 && count < std::ssize(calls);
 }
 
-void drop_dead_calls(Calls& run) {
+void drop_dead_calls(Calls& run, bool keep_checks) {
   count_mentions(run);
   for (Call& call : std::views::reverse(run)) {
-    if (!mark_if_live(call)) call.function.reset();
+    if (!mark_if_live(call, keep_checks)) call.function.reset();
   }
   std::erase_if(run, [](const Call& call) { return !call.function; });
 }

@@ -42,7 +42,7 @@ struct Plan {
 // Whether `calls` hold a recomputation that the compiler could merge with other work.
 bool recomputes(std::span<const Call* const> calls);
 
-// Removes the calls that no outside reference and no check needs.
-void drop_dead_calls(Calls& run);
+// Removes the calls that no outside reference needs, nor, with `keep_checks`, a check.
+void drop_dead_calls(Calls& run, bool keep_checks = true);
 
 }  // namespace torchtpu::engine

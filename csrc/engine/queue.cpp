@@ -104,6 +104,7 @@ void Queue::begin_op(Phase phase) {
     const std::scoped_lock lock(mutex_);
     look_due_ = false;
     recall(nullptr);
+    launch_initializers();
     launch_loop();
     next_look_ = std::clamp(2 * calls_.size(), kFirstLook, kLongestQueue);
     if (calls_.size() >= kLongestQueue) launch_all();
@@ -181,12 +182,13 @@ void Queue::wait_for(const Value& value, std::unique_lock<std::mutex>& lock) {
   executor_.wait(lock);
   executor_.raise_error();
   // It ran out of memory, and another thread was told.
-  while (!value.is_resident() && !value.failure) {
+  while (value.stage == Value::Stage::Deferred) {
     launch_all(/*is_read=*/true, &value);
     executor_.wait(lock);
     executor_.raise_error();
   }
   if (value.failure) std::rethrow_exception(value.failure);
+  TORCH_CHECK(value.is_resident(), "this tensor was made within a trace, or lost to an earlier error");
   refuse_stale_placeholder(value);
 }
 
@@ -202,11 +204,21 @@ void Queue::launch_all(bool is_read, const Value* wanted) {
   cut_due_ = look_due_ = holds_backward_ = false;
   next_look_ = kFirstLook;
   recall(wanted);
+  launch_initializers();
   if (calls_.size() >= 2 * kCallsInLoopProgram) launch_loop();
   if (!calls_.empty()) {
     is_step ? executor_.submit_step(take(calls_.size()), is_read, wanted) : executor_.submit(take(calls_.size()));
   }
   losses_.clear();
+}
+
+// As one program they would take minutes to compile, and hold all their random bits at once. Apart, like layers share
+// their programs, and the first step is the same program as the second.
+void Queue::launch_initializers() {
+  size_t taken = 0;
+  for (const size_t place : find_initializers(calls_)) {
+    executor_.submit(take(place + 1 - std::exchange(taken, place + 1)));
+  }
 }
 
 // Leaves the last turn pending, since the values that it drops are still alive in the user's variables.

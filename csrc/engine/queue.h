@@ -55,6 +55,7 @@ class Queue {
   // These need the lock.
   void launch_for(const Value& value);  // Unless it is computed and no check is pending.
   void launch_all(bool is_read = false, const Value* wanted = nullptr);
+  void launch_initializers();
   void launch_loop();
   void recall(const Value* wanted);
   Calls take(size_t count);

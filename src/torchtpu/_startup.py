@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchtpu import _C, _environment, _frames, _modes, _platform
 
 _lock = threading.RLock()
 _started = False
+_stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 def _choose_platform() -> _C.Platform:
@@ -60,8 +62,8 @@ def start() -> None:
         _decompositions.register()
         fakes.register()
         # Several optimizers that step one after another are one step.
-        register_optimizer_step_pre_hook(_begin_step)
-        register_optimizer_step_post_hook(_end_step)
+        register_optimizer_step_pre_hook(_frames.hidden_from_dynamo(_begin_step))
+        register_optimizer_step_post_hook(_frames.hidden_from_dynamo(_end_step))
         # Ops are only recorded, so autograd's thread for the device would buy nothing, and waking it takes time.
         torch.autograd.set_multithreading_enabled(False)
         atexit.register(_C.drain)
@@ -100,8 +102,9 @@ def _print_on_the_host() -> None:
 
 def _begin_step(optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
     if not torch.compiler.is_compiling():
-        # One without state, such as plain SGD, makes no tensors out of nothing either.
-        _C.begin_step(not optimizer.state)
+        is_first = optimizer not in _stepped
+        _stepped.add(optimizer)
+        _C.begin_step(is_first and not optimizer.state)
 
 
 def _end_step(*_arguments: object) -> None:

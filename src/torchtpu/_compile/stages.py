@@ -122,10 +122,10 @@ def build(module: fx.GraphModule, role: Role, visible: int | None, by_formulas: 
 
     host = _host_nodes(graph)
     # The core reads its CPU arguments when it is called, so their updates come after it.
-    updates = {node for node in host if _mutates(node)}
-    views = {view for node in _aliasing_outputs(graph, visible) for view in _views_down_to_base(node)[:-1]}
-    tail = (views - host) | {node for node in host if _with_ancestors([node]) & updates} if updates else views - host
-    tail |= {graph.output_node()}
+    tail = {view for node in _aliasing_outputs(graph, visible) for view in _views_down_to_base(node)[:-1]} - host
+    for node in graph.nodes:
+        if node.op == "output" or (node in host and (_mutates(node) or not tail.isdisjoint(node.all_input_nodes))):
+            tail.add(node)
     outputs = list(dict.fromkeys(x for node in graph.nodes if node in tail for x in node.all_input_nodes))
     outputs = [node for node in outputs if node not in host and node not in tail]
     inside = _with_ancestors(node for node in graph.nodes if node not in host and node not in tail) - host

@@ -76,7 +76,7 @@ class Observer:
         _C.begin_rehearsal(has_data, hidden_from_dynamo(self._observe))
         targeted = _C.exchange_targets_tpu(self._for_tpu)
         self._is_watching = True
-        hook = register_optimizer_step_post_hook(self._end_optimizer_step)
+        hook = register_optimizer_step_post_hook(hidden_from_dynamo(self._end_optimizer_step))
         try:
             yield
         finally:
@@ -135,7 +135,8 @@ class Observer:
             if "_is_rehearsed" not in calls[-1]:
                 calls[-1]["_is_rehearsed"] = True
                 self._begin_model_call(root, (calls[-1]["args"], calls[-1]["kwargs"]))
-            module = self._names.get(root, {}).get(id(calls[0]["self"])) or type(calls[0]["self"]).__name__
+            names = self._names.get(root, {})
+            module = next(filter(None, (names.get(id(call["self"])) for call in calls)), type(root).__name__)
         origin = Origin(_C.user_line(), module)
         if torch.is_grad_enabled():
             # Views make autograd nodes too, and belong to the op that reads them.
