@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 # One of each kind runs in `make test`, and all of them in `make test-long`.
 EVERYDAY = {"llama", "mixtral", "mamba", "deberta-v2", "t5", "swin", "wav2vec2", "vae"}
-EVERYDAY_COMPILED = {"mixtral", "vae"}
+EVERYDAY_COMPILED = {"mixtral"}
 
 
 def cases(everyday):

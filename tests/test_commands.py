@@ -171,6 +171,7 @@ def test_a_miss_a_damaged_entry_and_a_mismatch_each_say_why_and_a_bundle_can_be_
     assert run_script(script, TORCH_TPU_BUNDLE=tmp_path / "rebuilt").stdout.split()[-1] == "0"
 
 
+@pytest.mark.long
 def test_strict_mode_loads_kernels_from_a_library(tmp_path):
     run_torchtpu("precompile", "--target", "cpu", "--kernels", "-o", tmp_path)
     script = """

@@ -216,6 +216,7 @@ def test_a_cache_is_updated_in_place(whole):
     assert "tensor<4x3xf32> {tf.aliasing_output" in program
 
 
+@pytest.mark.long
 def test_checkpointing_recomputes_with_the_same_dropout(whole):
     def block(x, weight):
         return F.dropout((x @ weight).tanh().softmax(1) @ weight.t(), 0.2).sin()

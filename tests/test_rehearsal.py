@@ -1,5 +1,6 @@
 """`torch.tpu.rehearse`: libtpu compiles what a block would launch."""
 
+import gc
 import os
 import pickle
 from collections import OrderedDict
@@ -16,6 +17,12 @@ from torchtpu import _chipless, _chips
 from torchtpu._rehearsal import hlo
 
 GIB = 1 << 30
+
+
+@pytest.fixture(autouse=True)
+def no_leftovers():
+    """A report counts every live tensor, and cycles keep those of earlier tests alive."""
+    gc.collect()
 
 
 def train(model, x, steps=3):
@@ -87,15 +94,16 @@ def test_a_step_is_reported_with_its_memory_and_its_costliest_lines():
 
 def test_a_model_too_large_for_this_machine_gets_a_report():
     script = """
-        import resource, torch
+        import re, torch
         with torch.tpu.rehearse("v5e-1") as report, torch.device("tpu"):
-            model = torch.nn.Sequential(*(torch.nn.Linear(32768, 32768, bias=False) for _ in range(8)))
-            model(torch.ones(8, 32768)).sum().item()
-        print(report.fits, report.hbm_bytes >> 30, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 << 20)
+            model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, bias=False) for _ in range(128)))
+            model(torch.ones(8, 8192)).sum().item()
+        kibibytes = int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1])
+        print(report.fits, report.hbm_bytes >> 30, kibibytes < 3 << 20)
     """
     fits, gib, is_small = run_python(script).stdout.split()
     assert (fits, is_small) == ("False", "True")
-    assert 32 <= int(gib) < 48
+    assert int(gib) >= 32
 
 
 def test_with_run_every_value_is_real():

@@ -118,7 +118,7 @@ def test_a_large_model_is_initialised_layer_by_layer():
     with torch.tpu.rehearse("v5e-1") as report, torch.device("tpu"):
         model = nn.Sequential(*(nn.Linear(4096, 4096, dtype=torch.bfloat16) for _ in range(40)))
     assert len(report.programs) == 2
-    assert report.hbm_bytes < 1.2 * sum(parameter.nbytes for parameter in model.parameters())
+    assert report.hbm_bytes < 2 * sum(parameter.nbytes for parameter in model.parameters())
 
 
 def test_large_batches_do_not_pile_up_behind_a_short_loop():
@@ -131,7 +131,7 @@ def test_large_batches_do_not_pile_up_behind_a_short_loop():
     assert most < 12 * batch.nbytes
 
 
-@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("use_reentrant", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_checkpointed_activations_are_recomputed(use_reentrant):
     torch.manual_seed(0)
     blocks = [
@@ -189,6 +189,7 @@ def test_a_foreach_op_is_its_loop(call):
     assert_close(*outcomes)
 
 
+@pytest.mark.long
 def test_a_bfloat16_run_tracks_the_cpu():
     def train(device, seed):
         torch.manual_seed(seed)

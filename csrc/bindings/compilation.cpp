@@ -14,7 +14,6 @@ namespace {
 
 using engine::Rehearsal;
 using engine::Store;
-using torch::wrap_pybind_function;
 using torch::wrap_pybind_function_no_gil;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 

@@ -199,7 +199,7 @@ Executable Client::load(std::string_view serialized) const {
   return {api_, args.loaded_executable};
 }
 
-Topology::Topology(const Api& api, std::string_view name, std::string_view chip_config) {
+Topology::Topology(const Api& api, std::string_view name, const std::string& chip_config) {
   constexpr std::string_view kOption = "chip_config_name";
   const PJRT_NamedValue option{.struct_size = sizeof option,
                                .name = kOption.data(),

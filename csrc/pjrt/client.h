@@ -94,7 +94,7 @@ class Client {
 // A slice of chips, such as "v5e:2x2", that need not be present.
 class Topology : public Handle<PJRT_TopologyDescription> {
  public:
-  Topology(const Api& api, std::string_view name, std::string_view chip_config);  // The last may be empty.
+  Topology(const Api& api, std::string_view name, const std::string& chip_config);  // The last may be empty.
   std::string device_kind() const;
   Binary compile(std::string_view program) const;  // As Client::compile does, for any one device.
 };

@@ -49,7 +49,7 @@ struct State {
   std::map<PJRT_Event*, Late> events;
   std::map<void*, Signature> executables;
   std::map<PJRT_Device*, int64_t> used, peak;
-  int64_t limit = std::getenv("STRICT_PLUGIN_LIMIT") ? std::atoll(std::getenv("STRICT_PLUGIN_LIMIT")) : 16LL << 30;
+  int64_t limit = std::getenv("STRICT_PLUGIN_LIMIT") ? std::stoll(std::getenv("STRICT_PLUGIN_LIMIT")) : 16LL << 30;
   int64_t cap = limit;  // A lower one stands for memory that fragmentation has taken.
   int64_t abandoned = 0;
   std::string failing;
