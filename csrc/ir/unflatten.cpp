@@ -7,6 +7,9 @@
 namespace torchtpu::ir {
 namespace {
 
+// From this length on, the TPU compiler tiles a weight's gradient so much better over flat rows that the copies pay.
+constexpr int64_t kLongSequence = 1024;
+
 // The dimensions that a reshape has merged into the rows of the matrix `x`, or none.
 Dims merged_rows(Value x) {
   if (x.rank() != 2 || x.node().prim != Prim::Reshape || x.size(0) < 2) return {};
@@ -14,7 +17,7 @@ Dims merged_rows(Value x) {
   for (const int64_t size : x.operand(0).shape()) {
     if (product(rows) < x.size(0)) rows.push_back(size);
   }
-  return product(rows) == x.size(0) && rows.size() > 1 ? rows : Dims();
+  return product(rows) == x.size(0) && rows.size() > 1 && rows.back() < kLongSequence ? rows : Dims();
 }
 
 Value with_rows(Value x, const Dims& rows) { return reshape(x, join(rows, {x.size(1)})); }
