@@ -59,7 +59,7 @@ const Family kFamily{[] {
   pointwise("nextafter", [](Tensor a, Tensor b) { return next_after(a.as(expected().dtype), b.as(expected().dtype)); });
 
   pointwise("angle", angle);
-  pointwise("_conj_physical conj_physical.default", conjugate);
+  pointwise("_conj_physical", conjugate);
   pointwise("complex", [](Tensor re, Tensor im) { return complex(re.wide(), im.wide()); }).casts_to_out = false;
   pointwise("polar", [](Tensor r, Tensor t) { return complex(r.wide() * cos(t.wide()), r.wide() * sin(t.wide())); });
 }};

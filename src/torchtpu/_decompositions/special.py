@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, positions, repeat, wide
+from torchtpu._decompositions.table import LIBRARY, aten, decomposes, expect, positions, repeat, wide
 
 # Gives the polynomial of degree k + 1 from x, k, and those of degrees k and k - 1.
 Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -69,3 +69,12 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     mantissa = values * (-half).exp2() * (half - guess).exp2()
     correction = torch.where(is_plain, (mantissa.abs() >= 1).int() - (mantissa.abs() < 0.5).int(), 0)
     return (mantissa * (-correction).exp2()).to(x.dtype), guess.int() + correction
+
+
+def _conjugate_into(x: Tensor, *, out: Tensor) -> Tensor:
+    """The functional form is differentiated through its parts, and would lose its gradient to a kernel of ours."""
+    expect(x.dtype == out.dtype, f"conj_physical(): expected out= to have dtype {x.dtype}, got {out.dtype}")
+    return out.resize_(x.shape).copy_(x.conj())
+
+
+LIBRARY.impl("conj_physical.out", _conjugate_into, "PrivateUse1")
