@@ -24,8 +24,9 @@ find_python_package(torch TORCH_FOLDER)
 find_python_package(xla_plugins.xla_cpu_pjrt PJRT_FOLDER)
 
 include_directories(csrc)
-include_directories(SYSTEM ${TORCH_FOLDER}/include ${TORCH_FOLDER}/include/torch/csrc/api/include ${PJRT_FOLDER}/include)
-add_compile_definitions(FMT_HEADER_ONLY AT_PER_OPERATOR_HEADERS)
+include_directories(SYSTEM ${TORCH_FOLDER}/include ${TORCH_FOLDER}/include/torch/csrc/api/include ${TORCH_FOLDER}/include/kineto
+                    ${PJRT_FOLDER}/include)
+add_compile_definitions(FMT_HEADER_ONLY AT_PER_OPERATOR_HEADERS USE_KINETO KINETO_NAMESPACE=libkineto)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 # A layer, with the headers that most of its files include precompiled.
@@ -36,15 +37,18 @@ function(add_layer name)
 endfunction()
 add_layer(pjrt <string>)
 add_layer(ir <c10/core/Scalar.h> <functional> <algorithm>)
-add_layer(engine <c10/core/Scalar.h> <functional> <algorithm> <mutex>)
+add_layer(peers <functional> <algorithm> <mutex> <map>)
+add_layer(engine <c10/core/Scalar.h> <functional> <algorithm> <mutex> <future> <map> <list> <deque> <ranges> <filesystem>)
 add_layer(lower <c10/core/Scalar.h> <functional> <algorithm> <deque> <variant>)
 add_layer(device <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+add_layer(distributed <torch/csrc/distributed/c10d/Backend.hpp>)
 # A lowering runs once for each signature, so its build time counts for more than its run time.
 target_compile_options(lower PRIVATE -O1)
+target_compile_options(distributed PRIVATE -O1)
 
 file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 python_add_library(_C MODULE WITH_SOABI ${bindings})
 target_link_directories(_C PRIVATE ${TORCH_FOLDER}/lib)
-target_link_libraries(_C PRIVATE pjrt ir engine lower device c10 torch_cpu torch_python ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE pjrt ir peers engine lower device distributed c10 torch_cpu torch_python ${CMAKE_DL_LIBS})
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
 install(TARGETS _C DESTINATION torchtpu)

@@ -2,6 +2,7 @@
 
 PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := $(CURDIR)/.venv/bin
+PACKAGES := lib/python3.11/site-packages
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 PLUGIN := tests/strict_plugin/plugin.cpp
 
@@ -10,7 +11,8 @@ export TPU_SKIP_MDS_QUERY := 1
 export JAX_PLATFORMS := cpu
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test test-long test-strict test-programs test-install sweep benchmark cycles lint tidy format
+.PHONY: build demo test test-long test-strict test-programs test-install test-vllm test-torchtitan test-address
+.PHONY: test-thread stress sweep benchmark benchmark-vllm cycles lint tidy format
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -29,13 +31,13 @@ build: .venv/built
 demo: build
 	$(BIN)/python examples/finetune_gpt2.py
 
-test: build
+test: build .venv/libtpu.installed
 	$(BIN)/pytest -n 2 --dist worksteal -m "not long"
 
-test-long: build
+test-long: build .venv/libtpu.installed
 	$(BIN)/pytest -n 2 --dist worksteal -m long
 
-test-strict: build
+test-strict: build .venv/libtpu.installed
 	TORCH_TPU_PLATFORM=$$(cd tests && $(BIN)/python -m strict_plugin) $(BIN)/pytest -n 2 --dist worksteal -m "not long"
 
 test-programs: build
@@ -44,16 +46,44 @@ test-programs: build
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
 
-sweep: build
+# These libraries need other versions of some packages, so each gets an environment that is layered over .venv.
+.venv/%/installed: requirements-%.txt | .venv/built
+	$(PYTHON) -m venv $(@D)
+	echo "import site; site.addsitedir('$(CURDIR)/.venv/$(PACKAGES)')" > $(@D)/$(PACKAGES)/base.pth
+	$(@D)/bin/pip install --quiet -r $<
+	$(if $(filter vllm,$*),$(@D)/bin/pip install --quiet --no-deps vllm==0.32.0)
+	touch $@
+
+test-vllm: build .venv/libtpu.installed .venv/vllm/installed
+	.venv/vllm/bin/python -m pytest tests/apart/test_vllm.py
+
+test-torchtitan: build .venv/libtpu.installed .venv/torchtitan/installed
+	.venv/torchtitan/bin/python -m pytest tests/apart/test_torchtitan.py
+
+test-address test-thread: test-%: .venv/dev.installed .venv/libtpu.installed
+	PYTHON=$(PYTHON) tests/sanitize.sh $*
+
+stress: build .venv/libtpu.installed
+	$(BIN)/pytest -n 2 -rP tests/apart/test_stress.py tests/test_abuse.py --rounds 20000
+
+sweep: build .venv/libtpu.installed
 	cd tests && $(BIN)/python -m sweep --page ../docs/ops.md
 
 benchmark: build
 	$(BIN)/python benchmarks/timing.py mlp,llama,bert,resnet jax cpu tpu-strict tpu-fused tpu-compiled
 	$(BIN)/python benchmarks/timing.py mlp jax inductor tpu-compiled tpu-compiled-all
 	$(BIN)/python benchmarks/host.py
+	$(BIN)/python benchmarks/tools.py
+	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/parallel.py
+	$(BIN)/python benchmarks/generate.py openai-community/gpt2 HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python benchmarks/shapes.py time
 
-cycles: build
-	$(BIN)/python benchmarks/tpu_cycles.py llama,bert,resnet jax fused compiled strict
+benchmark-vllm: build .venv/vllm/installed
+	.venv/vllm/bin/python benchmarks/serving.py
+
+cycles: build .venv/libtpu.installed
+	$(BIN)/python benchmarks/tpu_cycles.py llama,bert,resnet jax fused compiled strict as-run
+	$(BIN)/python benchmarks/shapes.py cycles
 
 lint: build .venv/lint.installed
 	$(BIN)/ruff check

@@ -2,8 +2,9 @@
 
     python timing.py llama,mlp jax cpu inductor tpu-strict tpu-fused tpu-compiled tpu-compiled-all
 
-Each system runs in its own process, in alternating rounds. The table gives the median step, the speed relative to the
-first system, and the seconds that the first four steps took. Losses must agree with the first system's. The
+Each system runs in its own process. A shared machine's speed drifts within seconds, so they take short turns, and a
+speed is the median over the rounds of its ratio to another system's in that round. The table also gives the median
+step and the seconds that the first four steps took. Losses must agree with the first system's. The
 cache is cold. "tpu-compiled" compiles the model, and "tpu-compiled-all" the optimizer too.
 """
 
@@ -14,9 +15,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
 
-ROUNDS, WARM_STEPS, SECONDS = int(os.environ.get("ROUNDS", 3)), 4, 3.0
+ROUNDS, WARM_STEPS, TURN_SECONDS = int(os.environ.get("ROUNDS", 40)), 4, 0.15
+REST_SECONDS = 0.03  # For the threads of the last turn to stop spinning.
 TPU_MODES = {"tpu-debug": "DEFER_NEVER_AND_LAUNCH_BLOCKING", "tpu-strict": "DEFER_NEVER", "tpu-fused": "DEFER_AND_FUSE"}
 TPU_MODES |= dict.fromkeys(("tpu-compiled", "tpu-compiled-all"), "DEFER_AND_FUSE")
 
@@ -55,48 +57,62 @@ def torch_stepper(name: str, system: str) -> Callable[[], float]:
     return lambda: step().item()
 
 
-def measure(name: str, system: str) -> dict[str, object]:
+def serve(name: str, system: str) -> None:
+    """Reports its first steps, and then takes a turn for each line that it is sent."""
     run = jax_stepper(name) if system == "jax" else torch_stepper(name, system)
     start = time.perf_counter()
-    losses = [run() for _ in range(WARM_STEPS)]
-    warm_up = time.perf_counter() - start
+    first = {"losses": [run() for _ in range(WARM_STEPS)], "seconds": time.perf_counter() - start}
     for _ in range(WARM_STEPS):
         run()
-    steps, start = 0, time.perf_counter()
-    while steps < 5 or time.perf_counter() - start < SECONDS:
-        run()
-        steps += 1
-    return {"ms": (time.perf_counter() - start) / steps * 1e3, "warm_up": warm_up, "losses": losses}
+    print(json.dumps(first), flush=True)
+    for _ in sys.stdin:
+        steps, start = 0, time.perf_counter()
+        while steps < 2 or time.perf_counter() - start < TURN_SECONDS:
+            run()
+            steps += 1
+        print((time.perf_counter() - start) / steps * 1e3, flush=True)
 
 
-def in_process(name: str, system: str) -> dict[str, Any]:
-    env = {**os.environ, "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "TORCH_TPU_FALLBACK": "error"}
-    env["TORCH_TPU_CACHE_DIR"] = "off"
-    command = [sys.executable, __file__, "--one", name, system]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{done.stderr[-3000:]}\n{name} failed on {system}")
-    return json.loads(done.stdout.splitlines()[-1])
+class Contender:
+    def __init__(self, name: str, system: str, stack: ExitStack) -> None:
+        env = {**os.environ, "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "TORCH_TPU_FALLBACK": "error"}
+        env |= {"TORCH_TPU_CACHE_DIR": "off", "TORCH_TPU_PLATFORM": "cpu"}
+        command, pipe = [sys.executable, __file__, "--serve", name, system], subprocess.PIPE
+        self._process = stack.enter_context(subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, bufsize=0))
+        self.system, self.first = system, json.loads(self._answer())
+        self.times: list[float] = []
+
+    def _answer(self) -> bytes:
+        assert self._process.stdout
+        return self._process.stdout.readline() or sys.exit(f"{self._process.args!r} failed")
+
+    def take_turn(self) -> None:
+        assert self._process.stdin
+        time.sleep(REST_SECONDS)
+        self._process.stdin.write(b"\n")
+        self.times.append(float(self._answer()))
 
 
-def compare(name: str, systems: list[str]) -> dict[str, float]:
-    """Prints one row a system and returns the median milliseconds a step of each."""
-    rounds = [[in_process(name, system) for system in systems] for _ in range(ROUNDS)]
-    medians = {}
-    for system, runs in zip(systems, zip(*rounds, strict=True), strict=True):
-        losses, expected = runs[0]["losses"], rounds[0][0]["losses"]
+def compare(name: str, systems: list[str]) -> None:
+    with ExitStack() as stack:
+        contenders = [Contender(name, system, stack) for system in systems]
+        for contender in contenders * ROUNDS:
+            contender.take_turn()
+    for contender in contenders:
+        losses, expected = contender.first["losses"], contenders[0].first["losses"]
         if not all(abs(a - b) <= 5e-3 * abs(b) for a, b in zip(losses, expected, strict=True)):
-            sys.exit(f"{name} on {system}: losses {losses}, expected {expected}")
-        medians[system] = ms = statistics.median(run["ms"] for run in runs)
-        speed = next(iter(medians.values())) / ms
-        warm_up = statistics.median(run["warm_up"] for run in runs)
-        print(f"{name:7}{system:17}{ms:9.2f} ms  {speed:5.2f}x  first steps {warm_up:6.1f} s", flush=True)
-    return medians
+            sys.exit(f"{name} on {contender.system}: losses {losses}, expected {expected}")
+        row = f"{name:7}{contender.system:17}{statistics.median(contender.times):9.2f} ms"
+        row += f"  first steps {contender.first['seconds']:5.1f} s"
+        for other in contenders[: contenders.index(contender)]:
+            speed = statistics.median(a / b for a, b in zip(other.times, contender.times, strict=True))
+            row += f"  {speed:5.2f}x {other.system}"
+        print(row, flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--one":
-        print(json.dumps(measure(*sys.argv[2:])))
+    if sys.argv[1] == "--serve":
+        serve(*sys.argv[2:])
     else:
         for workload in sys.argv[1].split(","):
             compare(workload, sys.argv[2:])

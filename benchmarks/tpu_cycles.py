@@ -1,8 +1,9 @@
 """JAX's TPU cycles over ours, for one steady step of the full-size workloads under bfloat16 autocast, on a v5e.
 
-    python tpu_cycles.py llama,bert,resnet jax fused compiled strict
+    python tpu_cycles.py llama,bert,resnet jax fused compiled strict as-run
 
 Our programs come from a rehearsal. `tpu_cost.cost` costs them all, by the compiler's estimates; nothing runs on a chip.
+"as-run" is Fused with the device's own compile options in place of XLA's defaults.
 """
 
 import os
@@ -17,6 +18,8 @@ os.environ["TORCH_TPU_KERNELS"] = "0"
 import torch
 import workloads
 
+from torchtpu import _chipless, _chips
+from torchtpu._rehearsal import hlo
 from torchtpu._rehearsal.observer import Observer
 from torchtpu._rehearsal.report import observing
 
@@ -39,9 +42,15 @@ def steady_programs(name: str, system: str) -> list[str]:
     return [observer.programs[launch.program].text for launch in observer.notes.launches[first:]]
 
 
+def cost_as_run(text: str) -> Cost:
+    binary = _chipless.compile_for(_chips.parse_target("v5e-1"), text)
+    found = hlo.instructions(binary.optimized_program())
+    return Cost(sum(item.cycles for item in found), sum(item.is_uncosted for item in found), sum(binary.footprint()))
+
+
 def step_cost(name: str, system: str) -> Cost:
     texts = [tpu_cost.native_text(name)] if system == "jax" else steady_programs(name, system)
-    each = {text: tpu_cost.cost(text) for text in set(texts)}
+    each = {text: (cost_as_run if system == "as-run" else tpu_cost.cost)(text) for text in set(texts)}
     costs = [each[text] for text in texts]
     return Cost(sum(c.cycles for c in costs), sum(c.uncosted for c in costs), max(c.hbm for c in costs))
 

@@ -29,7 +29,7 @@ def train(model: Any, tokens: torch.Tensor) -> None:
 
 @torch.no_grad()
 def write(model: Any, tokenizer: Any) -> None:
-    """Greedy decoding in a window of fixed length. `model.generate` works too, but compiles for each new length."""
+    """Greedy decoding in a window of fixed length. That is one program, where `model.generate` needs a dozen."""
     model.eval()
     prompt = tokenizer(PROMPT).input_ids
     tokens = torch.tensor([prompt + [tokenizer.eos_token_id] * NEW_TOKENS], device=DEVICE)

@@ -19,3 +19,12 @@ def clean_device():
     yield
     torch.tpu.synchronize()
     assert torch.tpu.stats()["fallbacks"] == {}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rounds", type=int, default=500, help="how many inputs each fuzzer tries")
+
+
+@pytest.fixture
+def rounds(request):
+    return request.config.getoption("rounds")

@@ -10,6 +10,10 @@ os.environ.update(
     TPU_LOG_STARTUP_SUMMARY="0",
     TPU_LOG_DIR="disabled",
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME=os.environ.get("WIRE_BETWEEN_NAMESPACES", "lo"),
     TORCH_TPU_CPU_DEVICES="2",
     TORCH_TPU_CACHE_DIR="off",  # Tests count compiles. Those of the cache name a folder of their own.
 )

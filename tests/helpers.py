@@ -33,17 +33,22 @@ def counting():
     added.update({name: count - before[name] for name, count in torch.tpu.stats().items() if name != "fallbacks"})
 
 
-def run_python(script, check=True, **variables):
+def run_python(script, check=True, timeout=600, **variables):
     """Runs a script in a fresh process. A variable given as None is unset."""
-    return run_command([sys.executable, "-c", textwrap.dedent(script)], check, **variables)
+    return run_command([sys.executable, "-c", textwrap.dedent(script)], check, timeout, **variables)
 
 
 def run_torchtpu(*arguments, check=True, **variables):
     return run_command([sys.executable, "-m", "torchtpu", *arguments], check, **variables)
 
 
-def run_command(command, check=True, **variables):
-    done = subprocess.run(command, env=environment_with(variables), capture_output=True, text=True, timeout=600)
+def run_on_two_ranks(*arguments, **variables):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=localhost"]
+    return run_command([*launcher, "--nproc-per-node=2", *arguments], **variables)
+
+
+def run_command(command, check=True, timeout=600, **variables):
+    done = subprocess.run(command, env=environment_with(variables), capture_output=True, text=True, timeout=timeout)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

@@ -66,6 +66,7 @@ def test_processes_share_the_compiles_and_a_second_run_has_none_and_the_same_bit
     assert warm.stdout.split()[1] == "0"
 
 
+@pytest.mark.long
 def test_a_rerun_cell_compiles_nothing_in_the_same_kernel_or_a_new_one(tmp_path):
     printed = []
     for reruns in (2, 1):
@@ -189,6 +190,7 @@ def test_the_host_and_other_compiles_go_on_while_one_is_held_up(folder):
     torch.testing.assert_close(y.cpu(), -torch.ones(7).tan())
 
 
+@pytest.mark.long
 def test_a_long_compile_tells_a_terminal():
     script = """
         import torch

@@ -115,6 +115,7 @@ def test_a_script_that_will_not_do_is_told_so_without_a_stack_trace(tmp_path, ar
     assert (done.returncode, words in done.stdout, "Traceback" in done.stderr) == (status, True, False)
 
 
+@pytest.mark.long
 def test_a_run_with_its_bundle_compiles_nothing(tmp_path):
     script = write(tmp_path, WHOLE_RUN)
     said = run_torchtpu("precompile", "--target", "cpu", "-o", tmp_path / "bundle", script).stdout

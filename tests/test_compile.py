@@ -1,6 +1,8 @@
 """torch.compile on the device gives what eager mode gives on the CPU."""
 
+import contextlib
 import copy
+import re
 
 import pytest
 import torch
@@ -85,6 +87,8 @@ FUNCTIONS = {
     "indices": (lambda x, i: (x[i], F.cross_entropy(x, i)), [leaf(3, 4), torch.tensor([1, 0, 1])]),
     "constants": (lambda x: x * torch.tensor([1.0, 2.0], device=x.device) + torch.arange(2).to(x.device), [leaf(2)]),
     "as_strided": (lambda x: (x.t() * 2).as_strided((2, 2), (1, 3), 1), [torch.randn(3, 4)]),
+    "a saved as_strided": (lambda x: (x * 2).as_strided((2, 2), (1, 3), 1).sin(), [leaf(3, 4)]),
+    "a gradient of zeros": (torch.sgn, [leaf(3, 4)]),
     "no elements": (lambda x: (x[:0] + 1, x.sum(), 3, None), [leaf(3, 4)]),
     "cond": (lambda x: torch.cond(x.mean() > 0.5, torch.sin, lambda x: x @ x, (x,)), [leaf(4, 4) * 0.1]),
     "while_loop": (
@@ -131,6 +135,27 @@ def test_graph_breaks_and_sizes_that_depend_on_data():
         check(lambda x: x[x > 0].sum() + x.max().item(), torch.randn(8))
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_the_devices_own_python_is_not_compiled():
+    files = set()
+
+    def backend(graph, _inputs):
+        files.update(re.findall(r'File "(.*)"', "".join(node.stack_trace or "" for node in graph.graph.nodes)))
+        return graph
+
+    def function(x):
+        state = torch.tpu.get_rng_state()
+        first = torch.rand_like(x)
+        torch.tpu.set_rng_state(state)
+        torch.tpu.synchronize()
+        return torch.equal(first, torch.rand_like(x)), str(x), torch.tpu.memory_allocated() > 0
+
+    x = torch.ones(2).to("tpu")
+    assert torch.compile(function, backend=backend)(x) == (True, str(x), True)
+    assert files == {__file__}
+    check(lambda x: x * torch.tpu.device_count() if torch.tpu.is_available() else x, leaf(3))
+
+
 def test_symbolic_sizes_get_a_program_each(whole):
     def function(q):
         return F.scaled_dot_product_attention(q, q, q, q[:, :1, None, :, 0] > -9).flatten(2) / q.size(2)
@@ -143,6 +168,15 @@ def test_symbolic_sizes_get_a_program_each(whole):
         assert_close(pair[0].grad, q.grad)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: F.rms_norm(x, (x.size(-1),)), lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")],
+    ids=["rms_norm", "interpolate"],
+)
+def test_symbolic_sizes_as_arguments(function, whole):
+    check(function, leaf(2, 3, 2, 5), dynamic=True)
+
+
 def test_changing_numbers_and_cpu_scalars_are_data(whole):
     def function(x, rate, count):
         count += 1
@@ -153,6 +187,107 @@ def test_changing_numbers_and_cpu_scalars_are_data(whole):
         with counting() as added:
             assert_close(compiled(x.to("tpu"), rate, counts[0]), function(x, rate, counts[1]))
         assert step < 2 or added["compiles"] == 0
+
+
+@pytest.mark.parametrize("shown", ["nothing", "the totals", "a view of a total", "the counts", "an old count"])
+def test_counts_on_the_cpu_rise_once_a_call(shown, whole):
+    def function(x, counts):
+        old = counts[0] * x if shown == "an old count" else x
+        totals = torch._foreach_add(counts, 1)
+        for count, total in zip(counts, totals, strict=True):
+            count.copy_(total)
+        extra = {"the totals": totals, "a view of a total": totals[0][None], "the counts": counts}
+        return old * totals[0] + totals[1], extra.get(shown, [])
+
+    outcomes = []
+    for call, device in ((torch.compile(function, fullgraph=True), "tpu"), (function, "cpu")):
+        counts, x = [torch.tensor(2.0), torch.tensor(7.0)], torch.arange(3.0).to(device)
+        outcomes.append(([call(x, counts) for _ in range(3)], counts))
+    assert_close(*outcomes)
+
+
+def test_the_backward_pass_saves_a_weight_and_no_copy_of_it(whole):
+    layer, x, saved = nn.Linear(4, 3).to("tpu"), on("tpu", leaf(2, 4)), []
+    function = torch.compile(lambda x: layer(x).sigmoid() * 2, fullgraph=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        function(x)
+    assert sorted(tuple(tensor.shape) for tensor in saved) == [(2, 3), (2, 4), (3, 4)]
+    assert layer.weight.data_ptr() in [tensor.data_ptr() for tensor in saved]
+
+    loss = function(x).sum()
+    with torch.no_grad():
+        layer.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def chain(x):
+    for _ in range(5):
+        x = x.tanh() * 1.5
+    return x
+
+
+def test_small_activations_are_saved_as_one_tensor_that_a_whole_step_never_makes(whole):
+    function, x, saved = torch.compile(chain, fullgraph=True), on("tpu", leaf(3, 4)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda x: x):
+        function(x)
+    assert saved == [(60,)]
+    with compiled_programs() as programs:
+        function(x).sum().backward()
+        x.grad.cpu()
+    assert len(programs) == 1
+    assert "concatenate" not in programs[0]
+
+
+def mixed(x):
+    for _ in range(4):
+        x = torch.where(x > 0, x.double().tanh().float(), x.t().exp().t()) / x.sum().exp()
+    return x.t().cos().flatten()[1:].exp()
+
+
+def with_statistics(x):
+    x = x[None, None]
+    for _ in range(4):
+        x = F.scaled_dot_product_attention(x, x, F.layer_norm(x, (4,)))
+        x = F.batch_norm(x, x.new_zeros(1), x.new_ones(1)).sin()
+    return x
+
+
+@pytest.mark.parametrize("function", [chain, mixed, with_statistics])
+@pytest.mark.parametrize("between", ["a read", "offloading", "a checkpoint"])
+def test_packed_activations_outlast_what_comes_between_the_passes(function, between, whole):
+    start, grads = leaf(3, 4), []
+    for device, call in (("tpu", torch.compile(function, fullgraph=True)), ("cpu", function)):
+        x = on(device, start)
+        with torch.autograd.graph.save_on_cpu() if between == "offloading" else contextlib.nullcontext():
+            loss = (checkpoint(call, x, use_reentrant=False) if between == "a checkpoint" else call(x)).sum()
+        loss.item()
+        loss.backward()
+        grads.append(x.grad)
+    assert_close(*grads, rtol=1e-4, atol=1e-5)
+
+
+def test_a_write_to_a_saved_result_is_caught_among_packed_activations(whole):
+    result = torch.compile(lambda x: chain(x).tanh(), fullgraph=True)(on("tpu", leaf(3)))
+    result.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_may_be_retained_at_any_call(dynamic, whole):
+    function, x = torch.compile(lambda x: (x * 2).sin().sum(), dynamic=dynamic), on("tpu", leaf(5))
+    function(x).backward()
+    loss = function(x)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert_close(x.grad, 6 * (x * 2).cos())
+
+
+def test_a_backward_graph_takes_autograds_zeros(whole):
+    x = on("tpu", leaf(5))
+    torch.compile(torch.sin)(x).sgn().sum().backward()
+    assert x.grad.tolist() == [0] * 5
 
 
 def test_dropout_draws_what_eager_mode_draws(whole):
@@ -280,6 +415,7 @@ def test_an_error_names_the_line_within_the_region(function, marker, mode, whole
     assert f"() at {line_of(marker, __file__)}" in str(raised.value)
 
 
+@pytest.mark.long
 def test_a_second_process_compiles_nothing(tmp_path):
     script = """
         import torch

@@ -72,6 +72,18 @@ def test_streams_order_work_and_do_not_cut():
     assert side.query()
 
 
+def test_a_read_on_a_side_stream_sees_all_that_was_issued_for_its_tensor():
+    side, x = torch.tpu.Stream(), torch.arange(4.0).to("tpu")
+    for turn in range(1, 4):
+        x += 1
+        torch.tpu.current_stream().query()
+        later = x.exp()
+        side.wait_stream(torch.tpu.current_stream())
+        with torch.tpu.stream(side):
+            assert_close(x.cpu(), torch.arange(4.0) + turn)
+            assert_close(later.cpu(), (torch.arange(4.0) + turn).exp())
+
+
 def test_events_wait_for_the_work_before_them():
     start, end, plain = torch.tpu.Event(enable_timing=True), torch.tpu.Event(enable_timing=True), torch.tpu.Event()
     x = torch.randn(64, 64).to("tpu")

@@ -146,11 +146,11 @@ def test_a_tensor_too_large_is_refused_at_once():
 
 def test_a_program_too_large_loses_only_what_depends_on_the_op_at_fault():
     updated = torch.ones(3).to("tpu").add_(1)
-    # The attention weights take terabytes, though no tensor does.
-    long = torch.randn(1, 1, 2**20, 1).to("tpu")
-    dependent = F.scaled_dot_product_attention(long, long, long)[0, 0, :3, 0] + updated
+    # The attention weights take terabytes, though no tensor does. So few queries are not split into blocks.
+    queries, keys = torch.randn(1, 1024, 500, 1).to("tpu"), torch.randn(1, 1, 2**20, 1).to("tpu")
+    dependent = F.scaled_dot_product_attention(queries, keys, keys, enable_gqa=True)[0, 0, :3, 0] + updated
     later = updated * 2
-    with pytest.raises(torch.OutOfMemoryError, match=r"attention\(\) does not fit"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"attention\(\) issued at .*test_errors.py:\d+ does not fit"):
         later.cpu()
     assert (updated.tolist(), later.tolist()) == ([2] * 3, [4] * 3)
     with pytest.raises(torch.OutOfMemoryError, match="does not fit"):

@@ -102,6 +102,35 @@ def test_a_steady_step_is_one_launch_and_compiles_nothing(make_optimizer):
     assert (counts["launches"], counts["compiles"]) == (7, 0)
 
 
+@pytest.mark.parametrize("options", [{}, {"nesterov": True, "weight_decay": 0.1}, {"foreach": False}])
+def test_the_first_step_with_momentum_is_the_same_program_as_the_second(options):
+    _, optimizer, backward = make_trainer(lambda p: torch.optim.SGD(p, 0.1, 0.9, **options), width=37 + len(options))
+    compiles = []
+    for _ in range(3):
+        with counting() as counts:
+            loss = backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
+        compiles.append(counts["compiles"])
+    assert compiles[0] > 0 and compiles[1:] == [0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"dampening": 0.5}, {"maximize": True}, {"foreach": False}, {"fused": True}])
+def test_momentum_starts_as_the_gradient_to_the_bit(mode, dtype, options):
+    grad = torch.tensor([[0.0, -0.0, 1.5], [torch.inf, -torch.inf, -3e-20]], dtype=dtype).T
+    weight = torch.ones_like(grad, device="tpu")
+    weight.grad = grad.to("tpu")
+    optimizer = torch.optim.SGD([weight], 0.5, 0.9, **options)
+    optimizer.step()
+    buffer = optimizer.state[weight]["momentum_buffer"]
+    expected = -grad if options.get("maximize") else grad
+    assert torch.equal(buffer.cpu(), expected) and torch.equal(buffer.cpu().signbit(), expected.signbit())
+    assert buffer.stride() == grad.stride()
+    assert_close(weight, 1 - 0.5 * expected)
+
+
 def test_accumulating_gradients_cuts_after_each_backward_pass():
     _, _, backward = make_trainer(OPTIMIZERS["sgd"], width=9)
     with counting() as counts:
@@ -120,6 +149,20 @@ def test_an_updated_tensor_gives_up_its_buffer_unless_it_is_still_held(mode):
         x.mul_(2).cpu()
     assert ["tf.aliasing_output" in program for program in programs] == [True, False]
     assert_close((kept, x), (expected, 2 * expected))
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("sizes", [(128, 256, 256), (128, 256, 384), (64, 64, 64), (512, 512, 512)])
+def test_a_product_sees_each_update_of_a_weight_that_keeps_its_address(mode, batch, sizes):
+    """The CPU plugin has a kernel that does not, and picks it for some of these sizes on an AMD Zen 4."""
+    rows, depth, columns = sizes
+    x, weight = (torch.randint(-2, 3, batch + shape).float() for shape in ((rows, depth), (depth, columns)))
+    x_there, weight_there = x.to("tpu"), weight.to("tpu")
+    for _ in range(3):
+        assert torch.equal((x_there @ weight_there).cpu(), x @ weight)
+        weight.neg_()
+        weight_there.neg_()
+        torch.tpu.synchronize()
 
 
 def test_a_loop_with_no_read_is_cut_at_the_same_points():

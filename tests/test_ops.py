@@ -12,6 +12,8 @@ SAMPLE = {
     ("strides", torch.float32): 90,
     ("gradients", torch.float32): 50,
     ("v5e", torch.float32): 20,
+    ("compiled", torch.float32): 5,
+    ("symbolic", torch.float32): 5,
     ("forms", torch.float32): 25,
     ("errors", torch.float32): 40,
     **{("values", dtype): 15 for dtype in (torch.bfloat16, torch.float16, torch.float64, torch.complex64)},

@@ -15,6 +15,13 @@ import torch
 SHAPES = [(4, 4), (128, 128)]
 
 
+class Choices(random.Random):
+    """Takes one draw for each choice, so that a seed gives the same program at any size."""
+
+    def _randbelow(self, count):
+        return int(self.random() * count)
+
+
 def view_of(x, choose):
     dim = choose.randrange(x.dim()) if x.dim() else None
     if dim is None or x.size(dim) < 2:
@@ -63,9 +70,9 @@ def noise(x):
     return torch.rand_like(x).floor()
 
 
-def run(seed, device):
-    choose = random.Random(seed)
-    shape = choose.choice(SHAPES)
+def run(seed, device, shape=None):
+    choose = Choices(seed)
+    shape = shape or choose.choice(SHAPES)
     held = [
         torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed + i)).float().to(device)
         for i in range(2)
@@ -116,11 +123,26 @@ def test_a_random_program_matches_the_cpu(seed):
         torch.testing.assert_close(run(seed, "tpu"), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 12))])
+def test_a_random_program_matches_the_cpu_as_its_sizes_change(seed):
+    """From the third shape on its programs are padded, with NaN."""
+    sizes = random.Random(seed)
+    for _ in range(5):
+        shape = (sizes.randrange(8, 36), sizes.randrange(8, 36) if seed % 2 else 6)
+        results = []
+        for device in ("tpu", "cpu"):
+            with torch.tpu.set_eager_mode(torch.tpu.EagerMode.FUSED):
+                results.append(run(seed, device, shape))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 if __name__ == "__main__":
     failures = []
     for seed in range(int(sys.argv[1]), int(sys.argv[1]) + int(sys.argv[2])):
         try:
             test_a_random_program_matches_the_cpu(seed)
+            if seed % 5 == 0:
+                test_a_random_program_matches_the_cpu_as_its_sizes_change(seed)
         except AssertionError as error:
             failures.append(seed)
             print(f"seed {seed}: {' '.join(str(error).split())}", flush=True)

@@ -24,6 +24,14 @@ def test_a_seed_gives_the_same_numbers_in_every_mode():
     assert sorted(first[2]) == list(range(9))
 
 
+def test_a_seed_gives_the_numbers_of_earlier_releases():
+    torch.manual_seed(0x1234567890)
+    whole = (torch.rand(2, 3, device="tpu") * 2**24).long().flatten()
+    assert whole.tolist() == [9836349, 1807754, 1011893, 1379929, 1825876, 14564482]
+    assert torch.randint(2**40, (3,), device="tpu").tolist() == [246583628969, 1087734280726, 759190217056]
+    assert torch.randperm(6, device="tpu").tolist() == [2, 3, 5, 1, 4, 0]
+
+
 def test_state_is_saved_and_restored():
     torch.rand(3, device="tpu")
     state = torch.tpu.get_rng_state()

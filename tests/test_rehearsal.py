@@ -14,7 +14,7 @@ from helpers import assert_close, line_of, run_python
 from torch import nn
 
 from torchtpu import _chipless, _chips
-from torchtpu._rehearsal import hlo
+from torchtpu._rehearsal import protobuf
 
 GIB = 1 << 30
 
@@ -221,4 +221,4 @@ def test_advice_names_the_line_and_the_gain():
 @pytest.mark.parametrize("data", [b"\x80", b"\x0a\x05ab", b"\x0b", b"\xff" * 11])
 def test_a_damaged_protocol_buffer_is_refused(data):
     with pytest.raises(ValueError, match="protocol buffer"):
-        hlo.Message(data)
+        protobuf.Message(data)

@@ -15,6 +15,7 @@ def run_strictly(script, **variables):
     return run_python(preamble + script, TORCH_TPU_PLATFORM=strict_plugin.path(), **variables)
 
 
+@pytest.mark.long
 def test_the_tests_of_transfers_and_of_the_device_pass_on_it():
     files = [
         Path(__file__).with_name(f"test_{name}.py") for name in ("copies", "device_api", "dtypes", "serialization")
@@ -78,7 +79,7 @@ def test_a_failure_of_any_call_is_raised_or_survived_and_leaks_nothing(tmp_path)
 
         calls = "Client_BufferFromHostBuffer Client_Compile Buffer_CopyToDevice Buffer_ToHostBuffer Event_Await"
         calls += " Event_IsReady Executable_Serialize Executable_DeserializeAndLoad LoadedExecutable_Execute"
-        calls += " LoadedExecutable_GetExecutable Executable_GetCompiledMemoryStats"
+        calls += " LoadedExecutable_GetExecutable Executable_GetCompiledMemoryStats Event_OnReady"
         for name in calls.split():
             for skipped in range(50):
                 _C.forget_programs()
@@ -104,6 +105,26 @@ def test_a_failure_of_any_call_is_raised_or_survived_and_leaks_nothing(tmp_path)
     run_strictly(script, TORCH_TPU_CACHE_DIR=tmp_path)
 
 
+@pytest.mark.long
+def test_a_start_that_fails_raises_and_can_be_tried_again():
+    script = """
+        import os
+        calls = "Client_Create Client_PlatformName Client_AddressableDevices Device_GetDescription Device_MemoryStats"
+        for name in [*calls.split(), "DeviceDescription_Kind"]:
+            if not (child := os.fork()):
+                strict_plugin.fail("PJRT_" + name, count=1000)
+                try:
+                    assert torch.ones(3).to("tpu").sum().item() == 3
+                except RuntimeError as error:
+                    assert "injected" in str(error), error
+                assert strict_plugin.fail(""), name
+                assert torch.ones(3).to("tpu").sum().item() == 3 and strict_plugin.live_handles() == 0, name
+                break
+            assert os.waitpid(child, 0)[1] == 0, name
+    """
+    run_strictly(script)
+
+
 def test_a_tpus_properties_and_memory_come_from_the_plugin():
     script = """
         x = torch.ones(MIB).to("tpu")
@@ -120,6 +141,7 @@ def test_a_tpus_properties_and_memory_come_from_the_plugin():
     run_strictly(script, STRICT_PLUGIN_KIND="TPU v6 lite", STRICT_PLUGIN_LIMIT=64 * MIB)
 
 
+@pytest.mark.long
 def test_the_self_test_passes_on_it():
     done = run_command([sys.executable, "-m", "torchtpu", "info", "--check"], TORCH_TPU_PLATFORM=strict_plugin.path())
     assert strict_plugin.path() in done.stdout

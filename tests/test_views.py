@@ -175,3 +175,32 @@ def test_a_write_does_not_see_itself_through_another_view():
 
     x = torch.randint(9, (128, 128)).float()
     assert update(x.to("tpu")).cpu().equal(update(x))
+
+
+@pytest.mark.parametrize("lengths", [(1 << 15, 128), (40_000, 24), (40_001, 7)])
+def test_long_rows_are_split_and_joined(mode, lengths):
+    def through_flat_buffers(a, b):
+        joined = torch._chunk_cat([a, b], 0, 2, out=a.new_empty(2 * sum(lengths), dtype=torch.double).view(2, -1))
+        parts = [joined.new_empty(2 * length) for length in lengths]
+        torch.split_with_sizes_copy(joined, lengths, 1, out=[part.view(2, -1) for part in parts])
+        return joined, parts
+
+    a, b = torch.randn(2 * lengths[0]), torch.randn(2 * lengths[1] - 1)
+    assert_matches_cpu(through_flat_buffers, a, b)
+
+
+def test_a_complex_view_of_pairs_costs_a_tpu_no_padded_rows():
+    """Llama's rotary embedding is written so."""
+    with torch.tpu.rehearse("v5e") as report:
+        x = torch.ones(1024, 32, 128, device="tpu")
+        report.clear()
+        _turned = torch.view_as_real(torch.view_as_complex(x.view(1024, 32, 64, 2)) * 1j).flatten(2)
+    assert max(program.hbm_bytes for program in report.programs) < 6 * x.nbytes
+
+
+def test_each_slice_of_a_concatenation_has_its_own_elements():
+    def slices(a, b, c):
+        joined = torch.cat([a, b, c])
+        return [joined[start:end:step] * 2 for start in range(6) for end in range(start + 1, 7) for step in (1, 2)]
+
+    assert_matches_cpu(slices, torch.randn(2), torch.randn(2), torch.randn(2))

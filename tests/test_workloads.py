@@ -43,5 +43,8 @@ def test_the_other_modes_give_the_cpus_loss(eager_mode):
 
 
 def test_the_tpu_compiler_refuses_a_malformed_program():
+    with compiled_programs() as programs:
+        torch.ones(3).to("tpu").neg().cpu()
+    assert compile_for_v5e(programs[0]) > 0
     with pytest.raises(RuntimeError):
         compile_for_v5e("module { func.func @main() -> tensor<f32> { return } }")

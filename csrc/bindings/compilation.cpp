@@ -37,6 +37,7 @@ void bind_stores(py::module_& m) {
   m.def("set_stores", [](std::optional<Store> cache, std::vector<Store> bundles, bool reports_misses) {
     engine::set_stores({std::move(cache), std::move(bundles), reports_misses});
   });
+  m.def("hint_size", [](int64_t size, int64_t most) { engine::hint_size({size, most}); });
   m.def("forget_programs", wrap_pybind_function_no_gil([] { engine::Catalog::live().clear(); }));
 }
 
@@ -65,6 +66,7 @@ void bind_rehearsal(py::module_& m) {
       .def_readonly("text", &Rehearsal::Noted::text)
       .def_readonly("located_text", &Rehearsal::Noted::located_text)
       .def_readonly("flops", &Rehearsal::Noted::flops)
+      .def_readonly("devices", &Rehearsal::Noted::devices)
       .def_readonly("input_bytes", &Rehearsal::Noted::input_bytes)
       .def_readonly("output_bytes", &Rehearsal::Noted::output_bytes);
   py::class_<Rehearsal::Launched>(m, "NotedLaunch")
@@ -78,12 +80,14 @@ void bind_rehearsal(py::module_& m) {
           device::interpreter().observe = std::move(observe);
         }));
   m.def("end_rehearsal", wrap_pybind_function_no_gil(device::end_rehearsal));
+  m.def("is_rehearsing", [] { return engine::rehearsing.load(); });
+  m.def("is_rehearsing_without_data", engine::is_rehearsing_without_data);
   m.def("take_notes", [] {
     const auto rehearsal = Rehearsal::current();
     return rehearsal ? rehearsal->take() : decltype(rehearsal->take())();
   });
   m.def("resident_bytes", engine::resident_bytes);
-  m.def("user_line", [] { return *device::user_line(); });
+  m.def("user_line", [] { return device::user_line(); });
 }
 
 }  // namespace

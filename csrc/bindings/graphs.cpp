@@ -6,6 +6,7 @@
 #include "bindings/python.h"
 #include "device/formula.h"
 #include "device/graph.h"
+#include "engine/names.h"
 #include "engine/trace.h"
 
 namespace torchtpu::bindings {
@@ -102,8 +103,9 @@ class Graph {
 };
 
 void describe_next_ops(const std::string& line, const std::string& origin, int phase) {
-  engine::setting() = {static_cast<engine::Phase>(phase), std::make_shared<std::string>(origin),
-                       line.empty() ? nullptr : std::make_shared<std::string>(line)};
+  engine::setting() = {static_cast<engine::Phase>(phase),
+                       std::make_shared<std::string>(origin),
+                       {line.empty() ? nullptr : engine::intern(line)}};
 }
 
 }  // namespace

@@ -1,37 +1,131 @@
+// Finds the user's line for each op. That must cost next to nothing, so it takes the GIL only for a frame's first
+// sight.
+#include <c10/util/flat_hash_map.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "bindings/python.h"
 #include "device/scope.h"
+#include "engine/interrupts.h"
+#include "engine/names.h"
+
+#if PY_VERSION_HEX < 0x030C0000
+#include <internal/pycore_frame.h>
+#endif
 
 namespace py = pybind11;
 
 namespace torchtpu::bindings {
+namespace {
+
+enum class Owner : uint8_t { Internals, Library, User };
+
+struct Sighting {
+  Owner owner;
+  engine::Place place;
+};
+
+struct Codes {
+  std::vector<std::string> internals;
+  std::vector<std::string> libraries;
+  ska::flat_hash_map<PyCodeObject*, py::object> watched;  // Under the GIL.
+  std::atomic<uint64_t> deaths{0};                        // A new code object may take a dead one's address.
+};
+
+Codes& codes() {
+  static auto& instance = *new Codes;
+  return instance;
+}
+
+std::string text_of(PyObject* text) {
+  return py::reinterpret_steal<py::bytes>(PyUnicode_AsEncodedString(text, "utf-8", "replace"));
+}
+
+Sighting sight(PyCodeObject* code, int offset) {
+  const py::gil_scoped_acquire gil;
+  if (!codes().watched.count(code)) {
+    py::weakref watch(reinterpret_cast<PyObject*>(code), py::cpp_function([code](py::handle /*reference*/) {
+                        ++codes().deaths;
+                        const py::object last = std::move(codes().watched[code]);
+                        codes().watched.erase(code);
+                      }));
+    codes().watched[code] = std::move(watch);
+  }
+  const std::string file = text_of(code->co_filename);
+  const auto holds = [&](const std::string& folder) { return file.starts_with(folder); };
+  const Owner outside = std::ranges::any_of(codes().libraries, holds) ? Owner::Library : Owner::User;
+  const std::string name = text_of(code->co_qualname);
+  return {std::ranges::any_of(codes().internals, holds) ? Owner::Internals : outside,
+          {engine::intern(c10::str(file, ':', PyCode_Addr2Line(code, offset))),
+           name.ends_with(".forward") ? engine::intern(name.substr(0, name.rfind('.'))) : nullptr}};
+}
+
+// Gives this thread's frames, innermost first, for as long as `visit` wants more.
+template <class Visit>
+void for_each_frame(const Visit& visit) {
+  const PyThreadState* thread = PyGILState_GetThisThreadState();
+  if (!thread) return;
+#if PY_VERSION_HEX < 0x030C0000
+  // Only this thread changes its own stack.
+  for (const _PyInterpreterFrame* frame = thread->cframe->current_frame; frame; frame = frame->previous) {
+    if (!visit(frame->f_code, _PyInterpreterFrame_LASTI(frame) * static_cast<int>(sizeof(_Py_CODEUNIT)))) return;
+  }
+#else
+  const py::gil_scoped_acquire gil;
+  auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (held) {
+    auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
+    const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+    if (!visit(reinterpret_cast<PyCodeObject*>(code.ptr()), PyFrame_GetLasti(frame))) return;
+    held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+  }
+#endif
+}
+
+struct Known {
+  uint64_t deaths = 0;
+  ska::flat_hash_map<uintptr_t, Sighting> sightings;  // A code object holds its instructions, so the keys differ.
+};
+
+// Once this is inlined, the compiler asks the loader for the thread's address again at each frame.
+[[gnu::noinline]] Known& known_to_this_thread() {
+  thread_local Known known;
+  return known;
+}
+
+engine::Place find_place() {
+  Known& known = known_to_this_thread();
+  if (const uint64_t deaths = codes().deaths; std::exchange(known.deaths, deaths) != deaths) known.sightings.clear();
+  engine::Place best;
+  for_each_frame([&](PyCodeObject* code, int offset) {
+    const uintptr_t key = reinterpret_cast<uintptr_t>(code) + sizeof(_Py_CODEUNIT) + offset;
+    auto found = known.sightings.find(key);
+    if (found == known.sightings.end()) found = known.sightings.emplace(key, sight(code, offset)).first;
+    const auto& [owner, place] = found->second;
+    if (!best.module) best.module = place.module;
+    if (owner == Owner::User || (owner == Owner::Library && !best.line)) best.line = place.line;
+    return owner != Owner::User;
+  });
+  if (!best.line) best.line = "a line of the backward pass";
+  return best;
+}
+
+}  // namespace
 
 void install_interpreter(std::vector<std::string> internals, std::vector<std::string> libraries) {
+  codes().internals = std::move(internals);
+  codes().libraries = std::move(libraries);
+  device::interpreter().find_place = find_place;
+  engine::check_interrupt = [] {
+    if (gettid() != getpid()) return;  // Python hands signals to its main thread alone.
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
   // TORCH_WARN reaches Python's warning filters from only some of the ways in which an op can be called.
   device::interpreter().warn = [](const std::string& message) {
     const py::gil_scoped_acquire gil;
     if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) != 0) throw py::error_already_set();
-  };
-  device::interpreter().find_line = [internals = std::move(internals), libraries = std::move(libraries)] {
-    const py::gil_scoped_acquire gil;
-    std::string best;
-    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-    while (frame) {
-      auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-      const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
-      const auto encoded = py::reinterpret_steal<py::bytes>(
-          PyUnicode_AsEncodedString(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename, "utf-8", "replace"));
-      const auto file = static_cast<std::string_view>(encoded);
-      const auto holds = [&](const std::string& folder) { return file.starts_with(folder); };
-      if (std::ranges::none_of(internals, holds)) {
-        const bool is_users = std::ranges::none_of(libraries, holds);
-        if (is_users || best.empty()) best = std::string(file) + ":" + std::to_string(PyFrame_GetLineNumber(raw));
-        if (is_users) break;
-      }
-      frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
-    }
-    return best.empty() ? "a line of the backward pass" : best;
   };
 }
 

@@ -5,6 +5,10 @@
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
 #include "bindings/python.h"
 #include "device/fallback.h"
 #include "device/generator.h"
@@ -33,6 +37,21 @@ void drain() {
   if (engine::has_started() && !pjrt::in_forked_child()) engine::join_compiles();
 }
 
+// Nobody can read what is still in flight, so it gets little time. If it needs more, the process must end without the
+// plugin's static destructors, which would pull the ground from under it.
+void leave() {
+  if (pjrt::in_forked_child()) return;
+  std::packaged_task<void()> task(drain);
+  const std::future<void> drained = task.get_future();
+  std::thread(std::move(task)).detach();
+  if (drained.wait_for(std::chrono::seconds(3)) == std::future_status::ready) return;
+  const auto quit = [](int status, void* /*nothing*/) {
+    std::fflush(nullptr);
+    std::_Exit(status);
+  };
+  on_exit(quit, nullptr);
+}
+
 // The counts must not depend on how far the compiler has got.
 void catch_up() {
   const py::gil_scoped_release unlocked;
@@ -58,7 +77,7 @@ void reset_stats() {
 
 void bind_platform(py::module_& m) {
   py::class_<engine::Platform>(m, "Platform")
-      .def(py::init<std::string, std::map<std::string, int64_t>, std::optional<int>, std::string>());
+      .def(py::init<std::string, std::map<std::string, int64_t>, std::optional<int>, std::string, bool>());
   m.def("set_platform_chooser", engine::set_platform_chooser);
   m.def("start", wrap_pybind_function_no_gil([] { engine::client(); }));
   m.def("register_lowerings", wrap_pybind_function([] {
@@ -91,13 +110,27 @@ void bind_execution(py::module_& m) {
   m.def("set_precision", [](std::optional<int> chosen) {
     device::precision_override = chosen ? std::optional(static_cast<ir::Precision>(*chosen)) : std::nullopt;
   });
-  m.def("exchange_targets_tpu", [](bool targets) { return engine::targets_tpu.exchange(targets); });
+  m.def("exchange_targets_tpu", [](int target) { return engine::targets_tpu.exchange(target); });
+  m.def("targets_tpu", [] { return engine::targets_tpu.load(); });
+  m.def("precision_in_force", [] { return static_cast<int>(device::current_precision()); });
   m.def("set_fallback_is_error", [](bool is_error) { device::fallback_is_error = is_error; });
   m.def("begin_step", [](bool first) { for_each_queue([&](engine::Queue& queue) { queue.begin_step(first); }); });
-  m.def("end_step", [] { for_each_queue([](engine::Queue& queue) { queue.end_step(); }); });
-  m.def("flush", wrap_pybind_function_no_gil([] { for_each_queue([](engine::Queue& queue) { queue.flush(); }); }));
+  m.def("end_step", [] {
+    ++counters.steps;
+    for_each_queue([line = device::user_line()](engine::Queue& queue) { queue.end_step(line); });
+  });
+  m.def("flush", wrap_pybind_function_no_gil(
+                     [] { for_each_queue([](engine::Queue& queue) { queue.flush("a change of mode"); }); }));
+  m.def("flush_if_due", wrap_pybind_function_no_gil([] {
+          for_each_queue([](engine::Queue& queue) { queue.flush_if_due(); });
+          device::report_notices();
+        }));
   m.def("drain", wrap_pybind_function_no_gil([] {
           drain();
+          device::report_notices();
+        }));
+  m.def("leave", wrap_pybind_function_no_gil([] {
+          leave();
           device::report_notices();
         }));
   m.def("stats", stats);
@@ -107,7 +140,10 @@ void bind_execution(py::module_& m) {
 }  // namespace
 
 void settle_devices() {
-  for_each_queue([](engine::Queue& queue) { queue.flush(); });
+  for_each_queue([](engine::Queue& queue) {
+    queue.flush("a rehearsal");
+    queue.finish_collectives();
+  });
   drain();
 }
 
@@ -118,5 +154,9 @@ PYBIND11_MODULE(_C, m) {
   torchtpu::bindings::bind_execution(m);
   torchtpu::bindings::bind_compilation(m);
   torchtpu::bindings::bind_decompositions(m);
+  torchtpu::bindings::bind_distributed(m);
   torchtpu::bindings::bind_graphs(m);
+  torchtpu::bindings::bind_inspection(m);
+  torchtpu::bindings::bind_kernels(m);
+  torchtpu::bindings::bind_optimizers(m);
 }

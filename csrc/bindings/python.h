@@ -16,7 +16,11 @@ void install_interpreter(std::vector<std::string> internals, std::vector<std::st
 // Each adds its names to the module.
 void bind_compilation(pybind11::module_& module);
 void bind_decompositions(pybind11::module_& module);
+void bind_distributed(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
+void bind_inspection(pybind11::module_& module);
+void bind_kernels(pybind11::module_& module);
+void bind_optimizers(pybind11::module_& module);
 
 // Launches all that is pending on every device, and waits for it and for the compiler. It raises no error of theirs.
 void settle_devices();

@@ -2,6 +2,7 @@
 
 #include "device/allocator.h"
 #include "device/memo.h"
+#include "ir/long_rows.h"
 #include "ir/ops.h"
 
 namespace torchtpu::device {
@@ -23,6 +24,27 @@ engine::ValuePtr adapt(engine::ValuePtr value, const ir::Type& type, const at::T
   const ir::Hash key =
       ir::Hash().add(source.dtype).add(source.shape).add(type.dtype).add(type.shape).add(conjugate).add(negate);
   return call_helper(tensor.device().index(), "copy", key, make, {std::move(value)});
+}
+
+bool is_long_rows_of_flat_tensor(const at::TensorBase& tensor) {
+  return tensor.dim() == 2 && tensor.size(1) >= ir::kLongRow && tensor.is_contiguous() && tensor.is_view() &&
+         tensor._base().dim() == 1;
+}
+
+engine::ValuePtr flatten(engine::ValuePtr value) {
+  const ir::Type type = value->type;
+  const c10::DeviceIndex device = value->device;
+  const auto make = [&] {
+    return ir::make_function({type}, [&](const ir::Values& in) { return ir::Values{reshape(in[0], {type.numel()})}; });
+  };
+  return call_helper(device, "flatten", ir::Hash().add(type.dtype).add(type.shape), make, {std::move(value)});
+}
+
+engine::ValuePtr zeros(c10::DeviceIndex device, const ir::Type& type) {
+  const auto make = [&] {
+    return ir::make_function({}, [&](const ir::Values& /*in*/) { return ir::Values{ir::full(type, 0)}; });
+  };
+  return call_helper(device, "zeros", ir::Hash().add(type.dtype).add(type.shape), make, {});
 }
 
 }  // namespace
@@ -70,6 +92,8 @@ engine::ValuePtr read(const at::TensorBase& tensor) {
   if (Contents* own = own_contents(tensor.storage())) {
     if (engine::ValuePtr whole = own->read_whole(*tensor.unsafeGetTensorImpl())) return whole;
   }
+  // Autograd's zeros have no storage, and a compiled graph gets them with no dispatcher to fill them in.
+  if (tensor._is_zerotensor()) return zeros(tensor.device().index(), geometry_of(tensor).type());
   const auto [contents, view] = locate(tensor);
   engine::ValuePtr value = contents.read(view);
   return tensor.is_conj() || tensor.is_neg() ? adapt(std::move(value), view.geometry.type(), tensor) : value;
@@ -78,8 +102,13 @@ engine::ValuePtr read(const at::TensorBase& tensor) {
 void write(const at::TensorBase& tensor, engine::ValuePtr value) {
   Contents* own = own_contents(tensor.storage());
   if (own && own->write_whole(*tensor.unsafeGetTensorImpl(), value)) return;
-  const auto [contents, view] = locate(tensor);
-  contents.write(view, tensor.is_non_overlapping_and_dense(), adapt(std::move(value), view.geometry.type(), tensor));
+  auto [contents, view] = locate(tensor);
+  value = adapt(std::move(value), view.geometry.type(), tensor);
+  if (is_long_rows_of_flat_tensor(tensor)) {
+    value = flatten(std::move(value));
+    view.geometry = lower::Geometry::contiguous(value->type);
+  }
+  contents.write(view, tensor.is_non_overlapping_and_dense(), std::move(value));
 }
 
 }  // namespace torchtpu::device

@@ -6,8 +6,10 @@
 #include <bit>
 
 #include "device/guard.h"
+#include "device/scope.h"
 #include "engine/rehearsal.h"
 #include "engine/runtime.h"
+#include "engine/timeline.h"
 
 namespace torchtpu::device {
 namespace {
@@ -26,6 +28,10 @@ constexpr int64_t kLargestPlaceholder = int64_t{1} << 44;
 struct Allocation : Contents, engine::Recycled<Allocation> {
   using Contents::Contents;
   size_t slot = 0;
+  const char* line = user_line();
+  uintptr_t address() const {
+    return kTag | static_cast<uintptr_t>(size_class()) << kClassShift | slot << size_class();
+  }
   int size_class() const { return std::max(64 - std::countl_zero<uint64_t>(bytes() - 1), kSmallestClass); }
 };
 
@@ -42,9 +48,8 @@ class Allocator final : public c10::DeviceAllocator {
     if (bytes == 0) return {nullptr, device};
 
     auto* allocation = new Allocation(index, bytes);
-    const auto size_class = static_cast<uintptr_t>(allocation->size_class());
     const std::scoped_lock lock(mutex_);
-    SizeClass& slots = classes_[size_class];
+    SizeClass& slots = classes_[allocation->size_class()];
     if (slots.free.empty()) {
       slots.free.push_back(slots.owners.size());
       slots.owners.emplace_back();
@@ -54,13 +59,13 @@ class Allocator final : public c10::DeviceAllocator {
     slots.owners[allocation->slot] = allocation;
     usage_[index].count.increase(1);
     usage_[index].bytes.increase(bytes);
-    const uintptr_t address = kTag | size_class << kClassShift | allocation->slot << size_class;
-    return {reinterpret_cast<void*>(address), allocation, &release, device};  // NOLINT(performance-no-int-to-ptr)
+    report(*allocation, bytes);
+    return {pointer_to(*allocation), allocation, &release, device};
   }
 
   static void release(void* context);
 
-  void for_each(c10::function_ref<void(Contents&)> visit) {
+  void for_each(c10::function_ref<void(Allocation&)> visit) {
     const std::scoped_lock lock(mutex_);
     for (const SizeClass& slots : classes_) {
       for (Allocation* owner : slots.owners) {
@@ -131,6 +136,17 @@ class Allocator final : public c10::DeviceAllocator {
     c10::CachingAllocator::Stat count, bytes;
   };
 
+  static void* pointer_to(const Allocation& allocation) {
+    return reinterpret_cast<void*>(allocation.address());  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  void report(const Allocation& allocation, int64_t change) const {
+    if (!engine::is_profiling()) return;
+    const auto total = static_cast<size_t>(usage_[allocation.device()].bytes.current);
+    c10::reportMemoryUsageToProfiler(pointer_to(allocation), change, total, total,
+                                     {c10::kPrivateUse1, allocation.device()});
+  }
+
   static std::map<std::string, int64_t> plugin_stats(c10::DeviceIndex index) {
     return engine::client().memory_stats(engine::client().devices()[index]);
   }
@@ -161,6 +177,7 @@ void Allocator::release(void* context) {
   slots.free.push_back(allocation->slot);
   self.usage_[allocation->device()].count.decrease(1);
   self.usage_[allocation->device()].bytes.decrease(allocation->bytes());
+  self.report(*allocation, -allocation->bytes());
 }
 
 void Allocator::copy_data(void* to, const void* from, size_t count) const {
@@ -191,6 +208,12 @@ void resize_storage(const c10::Storage& storage, int64_t bytes) {
 }
 
 void for_each_storage(c10::function_ref<void(Contents&)> visit) { allocator().for_each(visit); }
+
+std::vector<LiveStorage> live_storages() {
+  std::vector<LiveStorage> all;
+  allocator().for_each([&](const Allocation& each) { all.push_back({each.device(), each.bytes(), each.line}); });
+  return all;
+}
 
 Place locate(const void* address) { return allocator().find(address); }
 

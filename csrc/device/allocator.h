@@ -19,6 +19,13 @@ Contents* own_contents(const c10::Storage& storage);
 // `visit` must make and free no storage.
 void for_each_storage(c10::function_ref<void(Contents&)> visit);
 
+struct LiveStorage {
+  c10::DeviceIndex device;
+  int64_t bytes;
+  const char* line;  // That made it.
+};
+std::vector<LiveStorage> live_storages();
+
 // The contents that an address points into, and how many bytes in. PyTorch makes storages that borrow an address.
 struct Place {
   Contents* contents;

@@ -17,10 +17,13 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
   const auto is_plain = [&](const Tensor& x) {
     return x.dim() == 4 && x.sym_numel() > 0 && x.sym_size(0) == query.sym_size(0);
   };
-  const bool fits = globalContext().userEnabledOverrideableSDP() && is_plain(query) && is_plain(key) &&
-                    is_plain(value) && query.is_floating_point() && dropout >= 0 && dropout <= 1 &&
-                    key.sym_size(3) == query.sym_size(3) && key.sym_size(1) == value.sym_size(1) &&
-                    key.sym_size(2) == value.sym_size(2) &&
+  // A script that asks `sdpa_kernel` for any of CUDA's fused forms wants ours.
+  const Context& context = globalContext();
+  const bool may_fuse = context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
+                        context.userEnabledMemEfficientSDP() || context.userEnabledCuDNNSDP();
+  const bool fits = may_fuse && is_plain(query) && is_plain(key) && is_plain(value) && query.is_floating_point() &&
+                    dropout >= 0 && dropout <= 1 && key.sym_size(3) == query.sym_size(3) &&
+                    key.sym_size(1) == value.sym_size(1) && key.sym_size(2) == value.sym_size(2) &&
                     (grouped ? query.sym_size(1) % key.sym_size(1) == 0 : query.sym_size(1) == key.sym_size(1));
   const auto spans_scores = [&](const Tensor& x) {
     const std::array shape{query.sym_size(0), query.sym_size(1), query.sym_size(2), key.sym_size(2)};

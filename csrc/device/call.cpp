@@ -2,7 +2,6 @@
 
 #include "device/access.h"
 #include "device/generator.h"
-#include "device/scope.h"
 #include "engine/queue.h"
 #include "engine/runtime.h"
 #include "engine/trace.h"
@@ -40,7 +39,7 @@ engine::ValueList call(const lower::Lowered& lowered, const Signature& signature
   const bool has_checks = !lowered.function->checks().empty();
   engine::Call call{.function = lowered.function,
                     .scalars = slot_values(lowered, signature),
-                    .site = {name, has_checks ? user_line() : nullptr},
+                    .site = {name},
                     .touches_weights = signature.tracks_gradient};
   if (!has_checks && lowered.function->results().empty()) return {};
   call.inputs.reserve(lowered.inputs.size());
@@ -48,7 +47,7 @@ engine::ValueList call(const lower::Lowered& lowered, const Signature& signature
   engine::ValueList values = engine::record(signature.device, std::move(call));
   // In Debug mode a failed check raises before anything is written.
   if (has_checks && engine::mode == engine::Mode::Debug && !engine::Trace::current()) {
-    engine::Queue::of(signature.device).synchronize();
+    engine::Queue::of(signature.device).synchronize(/*with_collectives=*/false);
   }
   engine::ValuePtr* next = values.end() - lowered.assigned.size();
   for (const size_t operand : lowered.assigned) write(signature.operands[operand]->toTensor(), std::move(*next++));

@@ -23,7 +23,7 @@ engine::ValuePtr Contents::read(const View& view) {
   const std::scoped_lock lock(mutex_);
   settle(view);
   const Range* range = find_around(view);
-  if (!range) range = &join(view.geometry.dtype);
+  if (!range) range = &join_for(view);
   if (range->start == view.start && range->geometry.matches(view.geometry)) return range->value;
   // Transposes and reshapes are read at every step, and planning one takes longer than recording it.
   if (range->start == view.start) {
@@ -39,11 +39,11 @@ engine::ValuePtr Contents::read(const View& view) {
 void Contents::write(const View& view, bool is_dense, engine::ValuePtr value) {
   const std::scoped_lock lock(mutex_);
   settle(view);
-  const int64_t end = view.end();
-  auto* first = std::ranges::partition_point(ranges_, [&](const Range& r) { return r.end() <= view.start; });
-  auto* last = std::ranges::partition_point(ranges_, [&](const Range& r) { return r.start < end; });
+  const std::span<Range> parts = overlapped_by(view);
+  Range* first = parts.data();
+  Range* last = first + parts.size();
   const bool covers =
-      first == last ? ranges_.size() < kMostRanges : first->start >= view.start && last[-1].end() <= end;
+      first == last ? ranges_.size() < kMostRanges : first->start >= view.start && last[-1].end() <= view.end();
   if (is_dense && covers) {
     if (first != last) value->replaces(*first->value);
     ranges_.insert(ranges_.erase(first, last), Range{{view.start, view.geometry}, std::move(value)});
@@ -138,26 +138,46 @@ Range* Contents::find_around(const View& view) {
   return (view.start - range->start) % ir::item_size(view.geometry.dtype) == 0 ? range : nullptr;
 }
 
+std::span<Range> Contents::overlapped_by(const View& view) {
+  const int64_t end = view.end();
+  return {std::ranges::partition_point(ranges_, [&](const Range& r) { return r.end() <= view.start; }),
+          std::ranges::partition_point(ranges_, [&](const Range& r) { return r.start < end; })};
+}
+
+// A rank fills only its own part of a gather's buffer. Joining that part alone gives the same call on every rank.
+Range& Contents::join_for(const View& view) {
+  const Geometry& part = view.geometry;
+  const std::span<Range> parts = overlapped_by(view);
+  const bool is_all_of_them = !parts.empty() && parts.front().start == view.start && parts.back().end() <= view.end();
+  const auto is_alike = [&](const Range& range) { return range.geometry.dtype == part.dtype; };
+  const bool stands_alone = part.sizes.size() == 1 && part.strides[0] == 1 && part.bytes() < bytes_ && is_all_of_them &&
+                            std::ranges::all_of(parts, is_alike);
+  return stands_alone ? join(parts, view.start, part) : join(part.dtype);
+}
+
 Range& Contents::join(ir::DType dtype) {
   const auto is_boolean = [](const Range& range) { return range.geometry.dtype == ir::DType::Bool; };
   if (dtype == ir::DType::Bool && !std::ranges::all_of(ranges_, is_boolean)) dtype = ir::DType::Byte;
   const int64_t item = ir::item_size(dtype);
   const Geometry whole =
       natural_.dtype == dtype ? natural_ : Geometry::contiguous({dtype, {(bytes_ + item - 1) / item}});
+  return join(ranges_, 0, whole);
+}
 
+Range& Contents::join(std::span<Range> parts, int64_t start, const Geometry& whole) {
   ir::Hash key;
   whole.add_to(key);
   std::vector<lower::Piece> pieces;
   engine::ValueList values;
-  for (const Range& range : ranges_) {
-    range.geometry.add_to(key.add(range.start));
-    pieces.push_back({range.start, range.geometry});
+  for (const Range& range : parts) {
+    range.geometry.add_to(key.add(range.start - start));
+    pieces.push_back({range.start - start, range.geometry});
     values.push_back(range.value);
   }
   engine::ValuePtr joined =
       call_helper(device_, "join", key, [&] { return lower::join_pieces(pieces, whole); }, std::move(values));
-  ranges_ = {{{0, whole}, std::move(joined)}};
-  return ranges_[0];
+  Range* place = ranges_.erase(parts.data(), parts.data() + parts.size());
+  return *ranges_.insert(place, Range{{start, whole}, std::move(joined)});
 }
 
 }  // namespace torchtpu::device

@@ -70,7 +70,10 @@ class Contents {
   bool is_whole(const c10::TensorImpl& tensor) const;
   void settle(const View& view);
   Range* find_around(const View& view);
+  std::span<Range> overlapped_by(const View& view);
+  Range& join_for(const View& view);
   Range& join(ir::DType dtype);
+  Range& join(std::span<Range> parts, int64_t start, const lower::Geometry& whole);
 
   const c10::DeviceIndex device_;
   const int64_t bytes_;

@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include "device/access.h"
+#include "device/guard.h"
 #include "device/scope.h"
 #include "engine/queue.h"
 #include "engine/rehearsal.h"
@@ -20,7 +21,7 @@ using at::Tensor;
 std::span<std::byte> bytes_of(const Tensor& host) { return {static_cast<std::byte*>(host.data_ptr()), host.nbytes()}; }
 
 void download(const engine::ValuePtr& value, const Tensor& host) {
-  engine::Queue::of(value->device).download(value, bytes_of(host));
+  engine::Queue::of(value->device).download(value, bytes_of(host), is_on_side_stream(value->device));
   if (engine::rehearsing) interpreter().observe(value->is_placeholder ? "placeholder read" : "read");
   report_notices();
 }

@@ -36,7 +36,8 @@ void announce(const c10::OperatorHandle& op) {
                               " has no kernel for the tpu device, nor for the CPU");
   TORCH_CHECK(!fallback_is_error, name,
               " has no kernel for the tpu device, and TORCH_TPU_FALLBACK=error forbids running",
-              " it on the CPU\n  issued at ", *user_line());
+              " it on the CPU\n  issued at ", user_line());
+  if (engine::explaining) engine::post({"fallback", name});
   if (engine::rehearsing) interpreter().observe(name);
   std::unique_lock lock(record().mutex);
   ++record().counts[name];
@@ -44,7 +45,7 @@ void announce(const c10::OperatorHandle& op) {
   lock.unlock();
   interpreter().warn(c10::str(name,
                               " has no kernel for the tpu device and runs on the CPU, which is slow\n  issued at ",
-                              *user_line(), "; torch.tpu.stats() counts such calls"));
+                              user_line(), "; torch.tpu.stats() counts such calls"));
 }
 
 c10::DeviceIndex device_of(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {

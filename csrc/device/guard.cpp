@@ -6,6 +6,8 @@
 #include <chrono>
 #include <future>
 
+#include "device/scope.h"
+#include "engine/interrupts.h"
 #include "engine/queue.h"
 #include "engine/runtime.h"
 
@@ -32,11 +34,20 @@ class Event {
     std::call_once(tied_, [&] {
       const auto promise = std::make_shared<std::promise<Clock::time_point>>();
       reached_ = promise->get_future();
-      const auto stamp = [promise] { promise->set_value(Clock::now()); };
-      const auto launch = Queue::of(device_).fence();
-      launch ? launch->on_done(stamp) : stamp();
+      Queue::of(device_).when_done([promise] { promise->set_value(Clock::now()); });
     });
     return reached_;
+  }
+
+  bool is_reached() {
+    if (reached().wait_for(Clock::duration()) == std::future_status::ready) return true;
+    Queue::of(device_).note_poll();
+    return false;
+  }
+
+  void wait() {
+    engine::wait_interruptibly(
+        [&](auto time) { return is_reached() || reached_.wait_for(time) == std::future_status::ready; });
   }
 
  private:
@@ -45,7 +56,7 @@ class Event {
   std::shared_future<Clock::time_point> reached_;
 };
 
-// A device runs its calls in the order in which they were made, which satisfies any order that streams can ask for.
+// Each call sees the values that were issued before it, which satisfies any order that streams can ask for.
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::kPrivateUse1; }
@@ -91,13 +102,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return stream(next.device(), std::exchange(streams_of_thread[index_of(next.device())], next.id()));
   }
 
-  bool queryStream(const c10::Stream& stream) const override {
-    const auto launch = Queue::of(stream.device_index()).fence();
-    return !launch || launch->is_done();
-  }
+  bool queryStream(const c10::Stream& stream) const override { return Queue::of(stream.device_index()).is_done(); }
 
   void synchronizeStream(const c10::Stream& stream) const override { synchronizeDevice(stream.device_index()); }
-  void synchronizeDevice(c10::DeviceIndex index) const override { Queue::of(index_of(tpu(index))).synchronize(); }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    Queue::of(index_of(tpu(index))).synchronize();
+    report_notices();
+  }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex index, c10::EventFlag flag) const override {
     auto* fresh = new Event(stream.device_index(), flag == c10::EventFlag::BACKEND_DEFAULT);
@@ -109,12 +120,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
 
-  bool queryEvent(void* event) const override {
-    return !event || static_cast<Event*>(event)->reached().wait_for(Clock::duration()) == std::future_status::ready;
-  }
+  bool queryEvent(void* event) const override { return !event || static_cast<Event*>(event)->is_reached(); }
 
   void synchronizeEvent(void* event) const override {
-    if (event) static_cast<Event*>(event)->reached().wait();
+    if (event) static_cast<Event*>(event)->wait();
   }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
@@ -133,5 +142,7 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 }  // namespace
 
 c10::DeviceIndex current_device() { return device_of_thread; }
+
+bool is_on_side_stream(c10::DeviceIndex device) { return streams_of_thread[device] != 0; }
 
 }  // namespace torchtpu::device

@@ -22,8 +22,8 @@ std::vector<lower::Operand> describe_operands(const Implementation& implementati
       continue;
     }
     // The CPU treats a number in place of a tensor as a tensor, and checks the range of any other.
-    const std::string& name =
-        implementation.op.schema().arguments()[std::ranges::find(arguments, value) - arguments.begin()].name();
+    const auto place = static_cast<size_t>(std::ranges::find(arguments, value) - arguments.begin());
+    const std::string name = place < arguments.size() ? implementation.op.schema().arguments()[place].name() : "";
     operands.push_back({.geometry = {value->toScalar().type()},
                         .on_host = true,
                         .is_one = value->isInt() && value->toInt() == 1,
@@ -35,9 +35,11 @@ std::vector<lower::Operand> describe_operands(const Implementation& implementati
 std::vector<lower::Argument> describe_arguments(const Arguments& arguments, const Signature& signature,
                                                 lower::Context& context) {
   size_t next = 0;
+  const auto is_next = [&](const c10::IValue& value) {
+    return next < signature.operands.size() && signature.operands[next] == &value;
+  };
   const auto take_operand = [&](const c10::IValue& value) {
-    const bool is_operand = next < signature.operands.size() && signature.operands[next] == &value;
-    return is_operand ? lower::Tensor(&context, next++) : lower::Tensor();
+    return is_next(value) ? lower::Tensor(&context, next++) : lower::Tensor();
   };
   std::vector<lower::Argument> described;
   for (const c10::IValue* value : arguments) {
@@ -48,7 +50,8 @@ std::vector<lower::Argument> describe_arguments(const Arguments& arguments, cons
       argument = value->toScalar();
     } else if (value->isString()) {
       argument = value->toStringRef();
-    } else if (value->isTensorList() || value->isOptionalTensorList()) {
+    } else if (value->isTensorList() || value->isOptionalTensorList() ||
+               (value->isList() && std::ranges::any_of(value->toListRef(), is_next))) {
       auto& tensors = argument.emplace<lower::Tensors>();
       for (const c10::IValue& item : value->toListRef()) tensors.push_back(take_operand(item));
     } else if (value->isDoubleList()) {

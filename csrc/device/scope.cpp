@@ -40,7 +40,7 @@ void run_as_op(c10::DeviceIndex device, bool tracks_gradient, c10::function_ref<
   {
     inside_op = true;
     engine::Setting& setting = engine::setting();
-    setting = {phase, std::move(origin)};
+    setting = {phase, std::move(origin), interpreter().find_place()};
     const auto leave = c10::make_scope_exit([&] {
       inside_op = false;
       setting = {};
@@ -48,18 +48,29 @@ void run_as_op(c10::DeviceIndex device, bool tracks_gradient, c10::function_ref<
     body();
   }
   const engine::Mode mode = engine::mode;
-  if (mode == engine::Mode::Strict) queue.flush();
-  if (mode == engine::Mode::Debug) queue.synchronize();
+  if (mode == engine::Mode::Strict) queue.flush("Strict mode");
+  if (mode == engine::Mode::Debug) queue.synchronize(/*with_collectives=*/false);
   report_notices();
 }
 
-std::shared_ptr<const std::string> user_line() {
-  const ir::Origin& known = engine::setting().line;
-  return known ? known : std::make_shared<const std::string>(interpreter().find_line());
+const char* user_line() {
+  const char* known = engine::setting().place.line;
+  return known ? known : interpreter().find_place().line;
 }
 
+// One that raises must not cost the others their hearing.
 void report_notices() {
-  for (const std::string& text : engine::take_notices()) interpreter().warn(text + "\n  at " + *user_line());
+  std::exception_ptr raised;
+  for (engine::Notice& notice : engine::take_notices()) {
+    if (!notice.line) notice.line = user_line();
+    try {
+      std::string_view(notice.kind) == "warning" ? interpreter().warn(c10::str(notice.text, "\n  at ", notice.line))
+                                                 : interpreter().tell(notice);
+    } catch (const std::exception&) {
+      if (!raised) raised = std::current_exception();
+    }
+  }
+  if (raised) std::rethrow_exception(raised);
 }
 
 void run_with_plain_dispatch(c10::function_ref<void()> body) {

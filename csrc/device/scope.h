@@ -5,8 +5,10 @@
 #include <c10/util/FunctionRef.h>
 
 #include <functional>
-#include <memory>
 #include <string>
+
+#include "engine/notices.h"
+#include "engine/value.h"
 
 namespace torchtpu::device {
 
@@ -19,17 +21,18 @@ void run_with_plain_dispatch(c10::function_ref<void()> body);
 
 // What the device asks of Python. These take the GIL, so they must not be called under a lock.
 struct Interpreter {
-  std::function<std::string()> find_line;  // "train.py:41"
+  engine::Place (*find_place)() = [] { return engine::Place{"an unknown line"}; };
   std::function<void(const std::string&)> warn;
+  std::function<void(const engine::Notice&)> tell;  // All notices but warnings, each with a line.
   // Only in a rehearsal. The events are "op", which is answered with the op's origin, "read", "placeholder read" and
   // the name of an op that falls back.
   std::function<std::string(const std::string& event)> observe;
 };
 Interpreter& interpreter();
 
-std::shared_ptr<const std::string> user_line();
+const char* user_line();
 
-// Warns of what the engine has had to say.
+// Passes on what the engine has had to say.
 void report_notices();
 
 }  // namespace torchtpu::device

@@ -15,6 +15,8 @@ namespace {
 
 enum class Kind : uint8_t { None, DeviceTensor, HostTensor, Data, Constant, List, Text };
 
+}  // namespace
+
 ir::Precision current_precision() {
   if (const std::optional<ir::Precision> chosen = precision_override) return *chosen;
   switch (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL)) {
@@ -24,13 +26,12 @@ ir::Precision current_precision() {
   }
 }
 
-}  // namespace
-
 Signature::Signature(const Implementation& implementation, const Arguments& arguments)
     : precision(current_precision()),
       name_(implementation.name.c_str()),
       takes_host_tensors_as_data_(implementation.rule != nullptr) {
-  hash.add(reinterpret_cast<uintptr_t>(&implementation)).add(c10::get_default_dtype_as_scalartype()).add(precision);
+  hash.add(reinterpret_cast<uintptr_t>(&implementation)).add(c10::get_default_dtype_as_scalartype());
+  hash.add(engine::targets_tpu.load(std::memory_order_relaxed) << 8 | static_cast<int>(precision));
   if (implementation.rule && implementation.rule->asks_for_autograd) {
     is_derived_by_autograd = is_in_formula_of(implementation.name);
     hash.add(is_derived_by_autograd);

@@ -34,5 +34,6 @@ c10::Scalar host_number(const c10::IValue& operand);
 
 // The precision of float32 products, in place of the one that torch.set_float32_matmul_precision gives.
 inline std::atomic<std::optional<ir::Precision>> precision_override;
+ir::Precision current_precision();
 
 }  // namespace torchtpu::device

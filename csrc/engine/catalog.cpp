@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/collective.h"
+#include "engine/diagnosis.h"
 #include "engine/link.h"
 #include "engine/runtime.h"
 #include "ir/printer.h"
@@ -18,6 +20,11 @@ constexpr size_t kFormsRemembered = 4;
 constexpr int64_t kLaunchesBeforeLending = 2;
 // A borrowed program does a little more work than is needed. After this many steps a compile pays.
 constexpr int64_t kMostLoans = 1000;
+
+// Sizes that have not changed for this many launches get an exact program.
+constexpr int64_t kLaunchesToSettle = 100;
+
+bool runs_on_tpu() { return client().platform_name() == "tpu"; }
 
 // An offset stays a constant for as long as its program has only seen it with one value.
 bool stays_baked(const Program& program, const Plan& plan, size_t slot) {
@@ -36,38 +43,151 @@ bool suits(const Program& program, const Plan& plan) {
 Catalog& Catalog::live() {
   static auto& instance = *new Catalog(
       [](Program& program, const ir::Function& function) {
-        program.compilation = compile(ir::print(function, program.form.donations), function.nodes().size());
+        const ir::Printing how{program.form.donations, program.devices, runs_on_tpu()};
+        const ir::Printing located{how.donations, how.devices, how.for_tpu, /*locates=*/true};
+        program.compilation =
+            compile(ir::print(function, how), how.for_tpu ? ir::print(function, located) : "", function.nodes().size());
       },
       kCachedPrograms);
   return instance;
 }
 
+std::vector<bool> Catalog::baking_for(const Plan& plan) {
+  ProgramPtr known = programs_.find(plan.key);
+  // An offset that has moved in one form of a program will move in the others.
+  if (const auto family = known ? nullptr : families_.find(plan.family)) known = programs_.find(family->back());
+  std::vector<bool> baked(plan.slots.size());
+  for (size_t slot = 0; slot < baked.size(); ++slot) {
+    baked[slot] = known ? stays_baked(*known, plan, slot) : plan.slots[slot].is_offset;
+  }
+  return baked;
+}
+
 ProgramPtr Catalog::program_for(const Plan& plan) {
   ProgramPtr known = programs_.find(plan.key);
-  if (known && suits(*known, plan)) {
-    if (this == &live()) ++counters.cache_hits;
-    return known;
+  if (!known || !suits(*known, plan)) {
+    std::vector<bool> baked = baking_for(plan);
+    const ir::FunctionPtr exact = link(plan, baked);
+    // Linked ranks must first agree to pad.
+    const bool may_pad = !plan.circle || this != &live();
+    return make(plan, std::move(baked), may_pad ? draft(plan, exact) : Draft{exact});
   }
+  if (known->padding && has_settled(known->padding->structure, plan.key)) {
+    return make(plan, known->baked, {link(plan, known->baked)});
+  }
+  if (this == &live()) ++counters.cache_hits;
+  return known;
+}
 
-  // An offset that has moved in one form of a program will move in the others.
-  std::vector<ir::Hash> forms;
-  if (const auto family = families_.find(plan.family)) forms = *family;
-  if (!known && !forms.empty()) known = programs_.find(forms.back());
+ProgramPtr Catalog::program_for(const Plan& plan, std::vector<bool> baked, const Draft* padded) {
+  ProgramPtr known = programs_.find(plan.key);
+  if (!known || known->baked != baked || !suits(*known, plan) ||
+      known->shared_as != (padded ? padded->key : ir::Hash())) {
+    const Draft chosen = padded ? *padded : Draft{link(plan, baked)};
+    return make(plan, std::move(baked), chosen);
+  }
+  ++counters.cache_hits;
+  return known;
+}
+
+std::shared_ptr<const Catalog::Draft> Catalog::draft_for(const Plan& plan, const std::vector<bool>& baked) {
+  ir::Hash key = plan.key;
+  for (size_t slot = 0; slot < baked.size(); ++slot) {
+    if (baked[slot]) key.add(slot).add(plan.scalars[slot]);
+  }
+  std::shared_ptr<const Draft> found = drafts_.find(key);
+  if (!found || found->floor != buckets_.floor_of(found->structure)) {
+    Draft made = draft(plan, link(plan, baked));
+    if (!made.padding) made.function = nullptr;
+    const size_t weight = made.function ? 1 + made.function->nodes().size() / kNodesInAUnit : 1;
+    found = drafts_.put(key, std::make_shared<const Draft>(std::move(made)), weight);
+  }
+  if (!found->padding || !has_settled(found->structure, plan.key)) return found;
+  return std::make_shared<const Draft>(Draft{.structure = found->structure});
+}
+
+Catalog::Draft Catalog::draft(const Plan& plan, const ir::FunctionPtr& exact) {
+  Draft result{.function = exact, .structure = exact->structure(), .floor = buckets_.floor_of(exact->structure())};
+  std::optional<Buckets::Fitted> fitted = mode == Mode::Fused ? buckets_.fit(*exact) : std::nullopt;
+  if (!fitted) return result;
+  const auto text = [&] { return ir::print(*exact, {.donations = plan.form.donations, .for_tpu = runs_on_tpu()}); };
+  if (!plan.circle && is_bundled(text)) return result;
+  result.function = std::move(fitted->function);
+  result.key = result.function->hash();
+  result.donations = plan.form.donations;
+  for (size_t input = 0; input < result.donations.size(); ++input) {
+    // Whether a batch and a result have one type is chance, and must not make another executable.
+    int32_t& heir = result.donations[input];
+    if (heir >= 0 && (!fitted->padding.inputs[input].empty() || !fitted->padding.outputs[heir].empty())) heir = -1;
+    result.key.add(heir);
+  }
+  if (plan.circle) result.key.add(plan.circle->hash);
+  result.padding = std::move(fitted->padding);
+  return result;
+}
+
+ProgramPtr Catalog::make(const Plan& plan, std::vector<bool> baked, const Draft& draft) {
   const auto program = std::make_shared<Program>();
   program->form = plan.form;
   program->scalars = plan.scalars;
-  for (size_t slot = 0; slot < plan.slots.size(); ++slot) {
-    program->baked.push_back(known ? stays_baked(*known, plan, slot) : plan.slots[slot].is_offset);
-  }
+  program->baked = std::move(baked);
+  if (plan.circle && plan.circle->is_wired) program->devices = plan.circle->slice.devices;
   program->takes_scalars = std::ranges::count(program->baked, false) > 0;
-  const ir::FunctionPtr function = link(plan, program->baked);
-  build_(*program, *function);
+  program->padding = draft.padding;
+  program->shared_as = draft.key;
+  const size_t weight = 1 + draft.function->nodes().size() / kNodesInAUnit;
+  bool is_new = true;
+  if (draft.padding) {
+    ProgramPtr shared = padded_.find(draft.key);
+    is_new = !shared;
+    if (shared && this == &live()) ++counters.cache_hits;
+    if (!shared) {
+      const auto first = std::make_shared<Program>();
+      first->form.donations = draft.donations;
+      first->devices = program->devices;
+      build_(*first, *draft.function);
+      shared = padded_.put(draft.key, first, weight);
+    }
+    program->compilation = shared->compilation;
+    program->number = shared->number;
+  } else {
+    build_(*program, *draft.function);
+  }
+  if (is_new && this == &live()) diagnose(plan, *program);
 
+  std::vector<ir::Hash> forms;
+  if (const auto family = families_.find(plan.family)) forms = *family;
   std::erase(forms, plan.key);
   if (forms.size() == kFormsRemembered) forms.erase(forms.begin());
   forms.push_back(plan.key);
   families_.put(plan.family, std::make_shared<const std::vector<ir::Hash>>(std::move(forms)));
-  return programs_.put(plan.key, program, 1 + function->nodes().size() / kNodesInAUnit);
+  return programs_.put(plan.key, program, draft.padding ? 1 : weight);
+}
+
+bool Catalog::has_settled(const ir::Hash& structure, const ir::Hash& key) {
+  const auto latest = streaks_.find(structure);
+  const int64_t count = latest && latest->first == key ? latest->second + 1 : 0;
+  streaks_.put(structure, std::make_shared<const std::pair<ir::Hash, int64_t>>(key, count));
+  return count >= kLaunchesToSettle;
+}
+
+void Catalog::forget(const Plan& plan) {
+  const ProgramPtr program = programs_.find(plan.key);
+  if (program && program->padding) {
+    buckets_.refuse(program->padding->structure);
+    padded_.erase(program->shared_as);
+    drafts_.clear();
+  }
+  programs_.erase(plan.key);
+}
+
+void Catalog::clear() {
+  programs_.clear();
+  padded_.clear();
+  drafts_.clear();
+  streaks_.clear();
+  buckets_.clear();
+  forget_diagnoses();
 }
 
 ProgramPtr Catalog::lender_for(const Plan& plan, const std::function<bool(const Value&)>& may_lack) {

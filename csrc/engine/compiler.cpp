@@ -12,7 +12,9 @@
 #include <fstream>
 #include <thread>
 
+#include "engine/notices.h"
 #include "engine/runtime.h"
+#include "engine/timeline.h"
 #include "pjrt/compile_options.h"
 
 namespace torchtpu::engine {
@@ -67,7 +69,7 @@ void dump(const std::string& text, const ir::Hash& name) {
   std::ofstream file(std::filesystem::path(folder) / (number + '-' + spell(name).substr(0, 16) + ".mlir"));
   static std::atomic_flag warned;
   if (!(file << text << std::flush) && !warned.test_and_set()) {
-    post_notice(c10::str("cannot write programs to TORCH_TPU_DUMP_DIR=", folder));
+    post_warning(c10::str("cannot write programs to TORCH_TPU_DUMP_DIR=", folder));
   }
 }
 
@@ -105,8 +107,8 @@ void keep(const Store& cache, const ir::Hash& name, const pjrt::Executable& exec
   } catch (const std::exception& error) {
     static std::atomic_flag warned;
     if (warned.test_and_set()) return;
-    post_notice(c10::str("cannot keep compiled programs in ", cache.folder().string(), ": ", error.what(),
-                         ". Later runs will compile again; TORCH_TPU_CACHE_DIR can name another folder"));
+    post_warning(c10::str("cannot keep compiled programs in ", cache.folder().string(), ": ", error.what(),
+                          ". Later runs will compile again; TORCH_TPU_CACHE_DIR can name another folder"));
   }
 }
 
@@ -114,8 +116,8 @@ pjrt::Executable obtain(const std::string& text, const ir::Hash& name, size_t pr
   for (const Store& bundle : stores.bundles) {
     if (!bundle.has(name)) continue;
     if (pjrt::Executable found = load(bundle, name)) return found;
-    post_notice(c10::str("the program ", spell(name), " of the bundle ", bundle.folder().string(),
-                         " is damaged or cannot be loaded, and is compiled afresh"));
+    post_warning(c10::str("the program ", spell(name), " of the bundle ", bundle.folder().string(),
+                          " is damaged or cannot be loaded, and is compiled afresh"));
   }
   if (!stores.cache) return run_compiler(text, primitives);
   if (pjrt::Executable found = load(*stores.cache, name)) return found;
@@ -129,23 +131,40 @@ pjrt::Executable obtain(const std::string& text, const ir::Hash& name, size_t pr
 }  // namespace
 
 ir::Hash program_name(std::string_view text) {
-  return ir::Hash().add(text).add(pjrt::compile_options(false)).add(pjrt::compile_options(true));
+  const std::string for_tpu = pjrt::compile_options(false, text) + pjrt::options_by_kind(text);
+  return ir::Hash().add(text).add(for_tpu).add(pjrt::compile_options(true, text));
 }
 
-Compilation compile(std::string text, size_t primitives) {
+std::string save_failed(const std::string& text) {
+  static const std::string folder = [] {
+    std::error_code ignored;
+    std::string pattern = std::filesystem::temp_directory_path(ignored) / "torchtpu-XXXXXX";
+    return mkdtemp(pattern.data()) ? pattern : "";
+  }();
+  const std::string path = c10::str(folder, '/', spell(program_name(text)).substr(0, 16), ".mlir");
+  if (folder.empty() || !(std::ofstream(path) << text << std::flush)) return "";
+  return "\n  Its program is saved. To reproduce this: torchtpu replay " + path;
+}
+
+Compilation compile(std::string text, std::string located, size_t primitives) {
   const ir::Hash name = program_name(text);
   dump(text, name);
   std::shared_ptr<const Stores> stores;
   pool().now([&] { stores = pool().stores; });
   if (stores->reports_misses && std::ranges::none_of(stores->bundles, [&](const Store& s) { return s.has(name); })) {
-    post_notice(c10::str("the bundle lacks a program of ", primitives, " operations (", spell(name), ")"));
+    post_warning(c10::str("the bundle lacks a program of ", primitives, " operations (", spell(name), ")"));
   }
 
-  std::packaged_task<Compiled()> task([text = std::move(text), name, primitives, stores] {
-    pjrt::Executable executable = obtain(text, name, primitives, *stores);
-    const pjrt::Footprint footprint = executable.binary().footprint().value_or(pjrt::Footprint{});
-    return Compiled{std::move(executable), footprint};
-  });
+  const Cause cause = current_cause();
+  std::packaged_task<Compiled()> task(
+      [text = std::move(text), located = std::move(located), name, primitives, stores, cause] {
+        const Stopwatch watch(Track::Compiles, "compile program " + spell(name).substr(0, 8), 0, cause);
+        const Clock::time_point start = Clock::now();
+        pjrt::Executable executable = obtain(located.empty() ? text : located, name, primitives, *stores);
+        const pjrt::Footprint footprint = executable.binary().footprint().value_or(pjrt::Footprint{});
+        return Compiled{std::move(executable), footprint, name, text,
+                        std::chrono::duration<double>(Clock::now() - start).count()};
+      });
   Compilation compilation = task.get_future();
   // The count rises under the lock, so the thread cannot lower it first.
   pool().now([&] {
@@ -165,6 +184,14 @@ void after_each_compile(void (*callback)()) { pool().callback = callback; }
 
 void join_compiles() {
   pool().when([] { return pool().threads == 0; }, [] {});
+}
+
+bool is_bundled(const std::function<std::string()>& text) {
+  std::shared_ptr<const Stores> stores;
+  pool().now([&] { stores = pool().stores; });
+  if (stores->bundles.empty()) return false;
+  const ir::Hash name = program_name(text());
+  return std::ranges::any_of(stores->bundles, [&](const Store& bundle) { return bundle.has(name); });
 }
 
 void set_stores(Stores stores) {

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "engine/interrupts.h"
 #include "engine/rehearsal.h"
 #include "engine/runtime.h"
 #include "engine/transfer.h"
+#include "ir/printer.h"
 
 namespace torchtpu::engine {
 namespace {
@@ -40,6 +42,15 @@ void release_dead_calls(Calls& run, const Plan& plan) {
       call.outputs.clear();
       call.ignores_checks = true;
     }
+  }
+}
+
+std::string save(const Plan& plan) {
+  try {
+    const ir::FunctionPtr function = link(plan, std::vector<bool>(plan.slots.size(), true));
+    return save_failed(ir::print(*function, {.for_tpu = client().platform_name() == "tpu", .locates = true}));
+  } catch (const std::exception&) {
+    return "";  // It failed before it had a text.
   }
 }
 
@@ -96,9 +107,6 @@ void Executor::start(Calls run, Plan plan) {
   waiting_calls_ += run.size();
   waiting_.push_back({std::move(run), std::move(plan), std::move(program)});
   advance();
-  while (waiting_.size() > kMostWaitingJobs || (waiting_.size() > 1 && waiting_calls_ > kMostWaitingCalls)) {
-    launch_front();
-  }
 }
 
 bool Executor::try_launch(const Plan& plan, const Program& program) {
@@ -111,6 +119,24 @@ bool Executor::try_launch(const Plan& plan, const Program& program) {
   }
   reap();
   return true;
+}
+
+bool Executor::is_ready_for(const Program& program) const { return waiting_.empty() && is_ready(program); }
+
+std::shared_ptr<const Launch> Executor::launch_exactly(const Plan& plan, const Program& program) {
+  for (const Value* input : plan.inputs)
+    TORCH_CHECK(input->buffer, "an earlier program did not give one of its inputs");
+  auto launch = running_.emplace_back(std::make_shared<const Launch>(device_, plan, program));
+  reap();
+  return launch;
+}
+
+void Executor::fail(const Call& call, const std::exception_ptr& error) {
+  if (!unraised_) unraised_ = error;
+  for (const ValuePtr& output : call.outputs) {
+    output->failure = error;
+    output->stage = Value::Stage::Launched;
+  }
 }
 
 void Executor::advance() {
@@ -145,7 +171,7 @@ void Executor::launch_with_care(std::span<Call> run) {
   } catch (const std::exception& error) {
     if (!is_out_of_memory(error)) Catalog::live().forget(plan);  // It may compile the next time.
     if (plan.calls.size() == 1) {
-      give_up(*plan.calls[0], error);
+      give_up(plan, error);
     } else {
       const auto half = static_cast<size_t>(plan.calls[plan.calls.size() / 2] - run.data());
       launch_with_care(run.first(half));
@@ -166,21 +192,20 @@ void Executor::launch_or_wait_for_room(const Plan& plan) {
   running_.push_back(std::make_shared<const Launch>(device_, plan, *program));
 }
 
-void Executor::give_up(const Call& call, const std::exception& error) {
+void Executor::give_up(const Plan& plan, const std::exception& error) {
+  const Call& call = *plan.calls[0];
   const bool can_retry = is_out_of_memory(error);
-  const std::string place = call.site.line ? c10::str(" issued at ", *call.site.line) : "";
+  const std::string place = call.site.place.line ? c10::str(" issued at ", call.site.place.line) : "";
   try {
     raise(device_, error,
           c10::str(call.site.op, "()", place,
                    can_retry ? " does not fit on the tpu device. It is tried again when its result is next used"
-                             : " failed on the tpu device, and tensors that depend on it are invalid"));
+                             : " failed on the tpu device, and tensors that depend on it are invalid"),
+          can_retry ? "" : save(plan));
   } catch (const c10::Error&) {
+    if (!can_retry) return fail(call, std::current_exception());
     if (!unraised_) unraised_ = std::current_exception();
-    if (can_retry) return defer(call);
-    for (const ValuePtr& output : call.outputs) {
-      output->failure = std::current_exception();
-      output->stage = Value::Stage::Launched;
-    }
+    defer(call);
   }
 }
 
@@ -204,20 +229,30 @@ Calls Executor::recall(const Calls& run, const Value* wanted) {
 
 void Executor::catch_up(std::unique_lock<std::mutex>& lock) {
   const uint64_t goal = jobs_done_ + waiting_.size();
-  for (advance(); jobs_done_ < goal; advance()) {
-    const ProgramPtr program = waiting_.front().program;
-    lock.unlock();
-    program->compilation.wait();
-    lock.lock();
+  for (advance(); jobs_done_ < goal; advance()) wait_for_compiler(lock);
+}
+
+void Executor::keep_pace(std::unique_lock<std::mutex>& lock) {
+  while (waiting_.size() > kMostWaitingJobs || (waiting_.size() > 1 && waiting_calls_ > kMostWaitingCalls)) {
+    wait_for_compiler(lock);
+    advance();
   }
 }
 
-void Executor::wait(std::unique_lock<std::mutex>& lock) {
-  catch_up(lock);
-  if (running_.empty()) return;
-  const std::vector running(running_.begin(), running_.end());
+void Executor::wait_for_compiler(std::unique_lock<std::mutex>& lock) {
+  const ProgramPtr program = waiting_.front().program;
   lock.unlock();
-  for (const auto& launch : running) launch->outcome();
+  wait_interruptibly([&](auto time) { return program->compilation.wait_for(time) == std::future_status::ready; });
+  lock.lock();
+}
+
+void Executor::wait(std::unique_lock<std::mutex>& lock, const Value* value) {
+  if (!value || !value->buffer) catch_up(lock);
+  if (running_.empty()) return;
+  std::vector running(running_.begin(), running_.end());
+  if (value) std::erase_if(running, [&](const auto& launch) { return launch->number() > value->launch; });
+  lock.unlock();
+  for (const auto& launch : running) launch->wait();
   lock.lock();
   reap();
 }

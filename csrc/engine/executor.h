@@ -13,12 +13,19 @@ class Executor {
  public:
   explicit Executor(c10::DeviceIndex device) : device_(device) {}
 
-  // Does not wait for a compile, unless much is waiting already.
+  // Does not wait for a compile.
   void submit(Calls run);
 
   // As `submit`, but may use a program that was compiled for the same step with other tensors held. If the host is
   // about to read, what that program lacks, other than `wanted`, is deferred.
   void submit_step(Calls run, bool is_read, const Value* wanted);
+
+  // Launches now, or raises. All that was submitted must have been launched, and `program` compiled.
+  bool is_ready_for(const Program& program) const;
+  std::shared_ptr<const Launch> launch_exactly(const Plan& plan, const Program& program);
+
+  // Makes the results of `call` invalid. The next read raises `error`.
+  void fail(const Call& call, const std::exception_ptr& error);
 
   // Gives back the deferred calls if `wanted` or a call of `run` needs one of them. They must then run first.
   Calls recall(const Calls& run, const Value* wanted);
@@ -26,16 +33,20 @@ class Executor {
   // Launches the runs whose programs are ready.
   void advance();
 
+  // Waits for the compiler if the host is too far ahead of it.
+  void keep_pace(std::unique_lock<std::mutex>& lock);
+
   // Launches all that has been submitted so far. Other threads can go on while it waits for the compiler.
   void catch_up(std::unique_lock<std::mutex>& lock);
 
-  // Waits for all that has been launched so far.
-  void wait(std::unique_lock<std::mutex>& lock);
+  // Waits for all that has been submitted so far, or only for the launches up to the one that gives `value`.
+  void wait(std::unique_lock<std::mutex>& lock, const Value* value = nullptr);
 
   // Raises the first error that has not been raised yet.
   void raise_error();
 
   bool may_fail_a_check() const;
+  bool is_waiting() const { return !waiting_.empty(); }
   std::shared_ptr<const Launch> latest() const { return running_.empty() ? nullptr : running_.back(); }
 
  private:
@@ -48,9 +59,10 @@ class Executor {
   void start(Calls run, Plan plan);
   bool try_launch(const Plan& plan, const Program& program);
   void launch_front();
+  void wait_for_compiler(std::unique_lock<std::mutex>& lock);
   void launch_with_care(std::span<Call> run);
   void launch_or_wait_for_room(const Plan& plan);
-  void give_up(const Call& call, const std::exception& error);
+  void give_up(const Plan& plan, const std::exception& error);
   void defer(Call call);
   void reap();
 

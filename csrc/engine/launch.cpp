@@ -5,8 +5,10 @@
 
 #include <algorithm>
 
+#include "engine/interrupts.h"
 #include "engine/rehearsal.h"
 #include "engine/runtime.h"
+#include "engine/timeline.h"
 #include "engine/transfer.h"
 
 namespace torchtpu::engine {
@@ -18,7 +20,7 @@ namespace {
   for (size_t i = 0; i < check.bounds.size(); ++i) {
     c10::ReplaceAll(message, c10::str('{', i, '}'), std::to_string(check.bounds[i]));
   }
-  message = c10::str(site.op, "(): ", message, "\n  issued at ", site.line ? *site.line : "an unknown line");
+  message = c10::str(site.op, "(): ", message, "\n  issued at ", site.place.line ? site.place.line : "an unknown line");
   if (mode != Mode::Debug) {
     message += "; set TORCH_TPU_LAUNCH_BLOCKING=1 to stop at the op itself";
     message += "\n  Tensors that depend on this op are invalid. All others are intact.";
@@ -30,7 +32,12 @@ namespace {
 
 }  // namespace
 
-Launch::Launch(c10::DeviceIndex device, const Plan& plan, const Program& program) : device_(device) {
+Launch::Launch(c10::DeviceIndex device, const Plan& plan, const Program& program)
+    : device_(device),
+      compilation_(program.compilation),
+      first_(plan.calls.front()->site),
+      last_(plan.calls.back()->site),
+      call_count_(plan.calls.size()) {
   const Compiled& compiled = program.compilation.get();
   // A launch that runs out of memory midway loses all its outputs and donated inputs, so refuse a hopeless one here.
   int64_t needed = compiled.footprint.results + compiled.footprint.temporaries;
@@ -42,25 +49,42 @@ Launch::Launch(c10::DeviceIndex device, const Plan& plan, const Program& program
 
   std::vector<PJRT_Buffer*> arguments;
   arguments.reserve(plan.inputs.size() + 1);
-  for (const Value* input : plan.inputs) arguments.push_back(input->buffer.get());
+  const ir::Dims exact;
+  for (Value* input : plan.inputs) {
+    const ir::Dims& wanted = program.padding ? program.padding->inputs[arguments.size()] : exact;
+    if (input->padded_shape != wanted) repad(*input, wanted);
+    arguments.push_back(input->buffer.get());
+  }
   pjrt::Buffer scalars;
   if (program.takes_scalars) {
     const std::vector<uint32_t> words = pack(plan);
     scalars = upload_buffer(device, {ir::DType::UInt32, {std::ssize(words)}}, words.data());
     arguments.push_back(scalars.get());
   }
+  pjrt::Buffer sizes;
+  if (program.padding) {
+    sizes =
+        upload_buffer(device, {ir::DType::Int, {std::ssize(program.padding->sizes)}}, program.padding->sizes.data());
+    arguments.push_back(sizes.get());
+  }
 
+  const int64_t start = is_profiling() ? now_in_nanoseconds() : 0;
   auto run = compiled.executable.launch(client().devices()[device], arguments, plan.outputs.size() + plan.has_checks,
                                         plan.kept);
   ++counters.launches;
   ++program.launches;
   done_ = std::move(run.done);
-  for (size_t i = 0; i < plan.outputs.size(); ++i) plan.outputs[i]->settle(std::move(run.results[i]), plan.makers[i]);
+  for (size_t i = 0; i < plan.outputs.size(); ++i) {
+    plan.outputs[i]->settle(std::move(run.results[i]), plan.makers[i]);
+    plan.outputs[i]->launch = number_;
+    if (program.padding) plan.outputs[i]->padded_shape = program.padding->outputs[i];
+  }
   for (int64_t i = 0; i < std::ssize(plan.inputs); ++i) {
     if (plan.form.donations[i] >= 0 && !std::ranges::binary_search(plan.kept, i)) {
       in_use_.push_back(std::move(plan.inputs[i]->buffer));
     }
   }
+  if (start > 0) note_launch(device, plan, compiled.name, start, done_);
   if (!plan.has_checks) return;
   for (const Call* call : plan.calls) {
     if (!call->function->checks().empty()) checked_.push_back({call->function, call->site, call->ignores_checks});
@@ -86,6 +110,20 @@ bool Launch::is_done() const {
   }
 }
 
+void Launch::wait() const {
+  if (!is_done()) {
+    const auto ended = std::make_shared<std::promise<void>>();
+    const std::future<void> end = ended->get_future();
+    try {
+      on_done([ended] { ended->set_value(); });
+    } catch (const pjrt::Error&) {
+      ended->set_value();
+    }
+    wait_interruptibly([&](auto time) { return end.wait_for(time) == std::future_status::ready; });
+  }
+  outcome();
+}
+
 std::exception_ptr Launch::outcome() const {
   try {
     try {
@@ -93,13 +131,23 @@ std::exception_ptr Launch::outcome() const {
       done_.await();
       if (unread_) std::rethrow_exception(unread_);
     } catch (const pjrt::Error& error) {
-      raise(device_, error, "a program failed on the tpu device, and the tensors that it computed are invalid");
+      raise_failure(error);
     }
     raise_failed_check();
     return nullptr;
   } catch (const c10::Error&) {
     return std::current_exception();
   }
+}
+
+void Launch::raise_failure(const pjrt::Error& error) const {
+  std::string ops = "\n  It was " + describe(first_);
+  if (call_count_ > 1) {
+    ops = c10::str("\n  It was ", call_count_, " ops, from ", describe(first_), " to ", describe(last_),
+                   "; set TORCH_TPU_LAUNCH_BLOCKING=1 to stop at the op itself");
+  }
+  raise(device_, error, "a program failed on the tpu device, and the tensors that it computed are invalid",
+        ops + save_failed(compilation_.get().text));
 }
 
 void Launch::raise_failed_check() const {

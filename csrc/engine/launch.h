@@ -15,15 +15,20 @@ class Launch {
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
 
+  uint64_t number() const { return number_; }  // Later launches have higher ones.
   bool is_done() const;
   bool has_checks() const { return !checked_.empty(); }
   void on_done(std::function<void()> callback) const { done_.on_ready(std::move(callback)); }
+
+  // It can be interrupted, so no lock may be held.
+  void wait() const;
 
   // Waits, and gives the error of the program or of its first failed check, or null.
   std::exception_ptr outcome() const;
 
  private:
   void raise_failed_check() const;
+  [[noreturn]] void raise_failure(const pjrt::Error& error) const;
 
   struct Checked {
     ir::FunctionPtr function;
@@ -31,7 +36,13 @@ class Launch {
     bool is_ignored;
   };
 
+  static inline std::atomic<uint64_t> count_{0};
+  const uint64_t number_ = ++count_;
   c10::DeviceIndex device_;
+  Compilation compilation_;
+  Site first_;
+  Site last_;
+  size_t call_count_;
   pjrt::Event done_;
   std::vector<Checked> checked_;
   std::exception_ptr unread_;  // Why the report of the checks could not be asked for.

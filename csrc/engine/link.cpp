@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/collective.h"
 #include "ir/ops.h"
 
 namespace torchtpu::engine {
@@ -18,14 +19,22 @@ ir::Value unpack(ir::Value packed, int64_t position, DType dtype) {
   return dtype == DType::Bool ? word != 0 : bitcast(word.to(ir::unsigned_type(bytes)), dtype);
 }
 
+// In the form that _origins.py reads.
+ir::Origin origin_of(const Call& call) {
+  const auto& [op, place, cause, origin] = call.site;
+  if (origin) return std::make_shared<std::string>(c10::str(op, '|', *origin));
+  if (!place.line) return nullptr;
+  return std::make_shared<std::string>(c10::str(op, '|', place.line, '|', place.module ? place.module : "", '|',
+                                                call.phase == Phase::Backward ? "backward" : "forward"));
+}
+
 }  // namespace
 
 void Inliner::add(std::span<const Call* const> calls, SlotMaker next_slot, CheckHandler on_check) {
   const bool holds_back = recomputes(calls);
   for (size_t i = 0; i < calls.size(); ++i) {
     const Call& call = *calls[i];
-    const ir::Origin& origin = call.site.origin;
-    builder_.set_origin(origin ? std::make_shared<std::string>(c10::str(call.site.op, '|', *origin)) : nullptr);
+    builder_.set_origin(origin_of(call));
     if (call.phase != Phase::Recompute) {
       held_back_.clear();
     } else if (holds_back && (i == 0 || calls[i - 1]->phase != Phase::Recompute)) {
@@ -120,7 +129,10 @@ ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& baked) {
   ir::Values results = program.lookup(plan.outputs);
   for (ir::Value& result : results) result = reshape(result, result.type().stored_shape());
   if (plan.has_checks) results.push_back(ir::concatenate({reshape(first_failed, {1}), reshape(offender, {1})}, 0));
-  return program.builder().finish(results);
+  ir::FunctionPtr function = program.builder().finish(results);
+  if (std::ranges::none_of(plan.calls, [](const Call* call) { return links(*call); })) return function;
+  if (!plan.circle) return ir::among_twins(*function);
+  return plan.circle->is_wired ? ir::over_interconnect(*function, plan.circle->slice) : ir::through_host(*function);
 }
 
 }  // namespace torchtpu::engine

@@ -16,6 +16,15 @@ size_t shortest_period(std::span<const uint64_t> words) {
   return words.size() - border.back();
 }
 
+size_t margin(size_t length) { return length / 8; }
+
+// 0 unless the words between the margins repeat at least twice.
+size_t period_of_middle(std::span<const uint64_t> words) {
+  const std::span middle = words.subspan(margin(words.size()), words.size() - 2 * margin(words.size()));
+  const size_t period = shortest_period(middle);
+  return 2 * period > middle.size() ? 0 : period;
+}
+
 template <class Visit>
 void for_each_buffer(std::span<const Call> run, const Visit& visit) {
   for (const Call& call : run) {
@@ -41,14 +50,17 @@ void count_turns(std::span<const Call> run, const Loop& loop) {
 
 std::optional<Loop> find_loop(std::span<const Call> run) {
   if (run.empty()) return std::nullopt;
+  std::vector<uint64_t> functions;
+  functions.reserve(run.size());
+  for (const Call& call : run) functions.push_back(call.function->hash().low);
+  if (!period_of_middle(functions)) return std::nullopt;
+
   // One word a call. Weights tell a turn from a layer, so a buffer that is read again and again counts by identity.
   for_each_buffer(run, [](Value& buffer) { buffer.notes = {}; });
   for_each_buffer(run, [](Value& buffer) { ++buffer.notes.mentions; });
-  std::vector<uint64_t> functions;
   std::vector<uint64_t> words;
   for (const Call& call : run) {
     ir::Hash word = call.function->hash();
-    functions.push_back(word.low);
     for_each_buffer({&call, 1}, [&](const Value& buffer) {
       if (buffer.notes.mentions > 1) word.add(reinterpret_cast<uintptr_t>(&buffer));
     });
@@ -57,13 +69,12 @@ std::optional<Loop> find_loop(std::span<const Call> run) {
 
   // A batch that each turn reads twice spoils the identities, and then the Functions alone must do.
   for (const std::vector<uint64_t>* sequence : {&words, &functions}) {
-    const std::vector<uint64_t>& calls = *sequence;
-    size_t first = calls.size() / 8;
-    size_t last = calls.size() - first;
-    const size_t period = shortest_period(std::span(calls).subspan(first, last - first));
-    if (2 * period > last - first) continue;
+    const size_t period = period_of_middle(*sequence);
+    if (!period) continue;
+    size_t first = margin(run.size());
+    size_t last = run.size() - first;
     while (first > 0 && functions[first - 1] == functions[first - 1 + period]) --first;
-    while (last < calls.size() && functions[last] == functions[last - period]) ++last;
+    while (last < run.size() && functions[last] == functions[last - period]) ++last;
     const Loop loop{first, period, (last - first) / period};
 
     count_turns(run, loop);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "engine/collective.h"
+
 namespace torchtpu::engine {
 namespace {
 
@@ -40,7 +42,8 @@ void count_mentions(std::span<Call> run) {
 bool mark_if_live(const Call& call, bool keep_checks = true) {
   if (std::ranges::any_of(call.inputs, [](const ValuePtr& input) { return input->failure != nullptr; })) return false;
   const auto is_wanted = [](const ValuePtr& output) { return output->notes.needed || is_held_outside(*output); };
-  if (!(keep_checks && call.must_check()) && std::ranges::none_of(call.outputs, is_wanted)) return false;
+  const bool has_effect = links(call) || (keep_checks && call.must_check());
+  if (!has_effect && std::ranges::none_of(call.outputs, is_wanted)) return false;
   for (const ValuePtr& input : call.inputs) input->notes.needed = true;
   return true;
 }
@@ -50,6 +53,17 @@ bool mark_if_live(const Call& call, bool keep_checks = true) {
 bool recomputes(std::span<const Call* const> calls) {
   const auto count = std::ranges::count(calls, Phase::Recompute, &Call::phase);
   return count > 0 && count < std::ssize(calls);
+}
+
+ValueList held_results(std::span<Call> run) {
+  count_mentions(run);
+  ValueList held;
+  for (const Call& call : run) {
+    for (const ValuePtr& output : call.outputs) {
+      if (is_held_outside(*output)) held.push_back(output);
+    }
+  }
+  return held;
 }
 
 void drop_dead_calls(Calls& run, bool keep_checks) {
@@ -66,6 +80,38 @@ Plan::Plan(std::span<Call> run, bool donates) {
   wire();
   form.donations.assign(inputs.size(), -1);
   if (donates) donate();
+  make_key();
+}
+
+void Plan::make_key() {
+  key = Hash(family).add(outputs.size());
+  for (const int32_t output : form.outputs) key.add(output);
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    if (form.donations[input] >= 0) key.add(input << 32 | form.donations[input]);
+  }
+  if (circle) key.add(circle->hash);
+}
+
+void Plan::join(std::shared_ptr<const Circle> ranks) {
+  circle = std::move(ranks);
+  make_key();
+}
+
+void Plan::reform(Form other) {
+  form = std::move(other);
+  outputs.clear();
+  makers.clear();
+  int32_t place = 0;
+  for (const Call* call : calls) {
+    for (const ValuePtr& result : call->outputs) {
+      const bool is_next = outputs.size() < form.outputs.size() && form.outputs[outputs.size()] == place;
+      ++place;
+      if (!is_next) continue;
+      outputs.push_back(result.get());
+      makers.push_back(call->site.op);
+    }
+  }
+  make_key();
 }
 
 void Plan::find_live_calls(std::span<Call> run) {
@@ -105,8 +151,6 @@ void Plan::wire() {
   if (recomputes(calls)) {
     for (const Call* call : calls) family.add(call->phase);
   }
-  key = Hash(family).add(outputs.size());
-  for (const int32_t output : form.outputs) key.add(output);
 }
 
 Calls Plan::adopt(const Form& other) {
@@ -115,19 +159,8 @@ Calls Plan::adopt(const Form& other) {
   }
   for (Value* output : outputs) output->notes.needed = true;
 
-  form = other;
-  outputs.clear();
-  makers.clear();
-  ska::flat_hash_set<const Value*> given;
-  int32_t place = 0;
-  for (const Call* call : calls) {
-    for (const ValuePtr& result : call->outputs) {
-      if (!std::ranges::binary_search(form.outputs, place++)) continue;
-      outputs.push_back(result.get());
-      makers.push_back(call->site.op);
-      given.insert(result.get());
-    }
-  }
+  reform(other);
+  const ska::flat_hash_set<const Value*> given(outputs.begin(), outputs.end());
 
   Calls rest;
   const auto is_missing = [&](const ValuePtr& result) { return result->notes.needed && !given.count(result.get()); };
@@ -163,7 +196,6 @@ void Plan::donate() {
   const auto give = [&](size_t input, int32_t output) {
     if (donations[input] >= 0 || inputs[input]->type != outputs[output]->type) return false;
     donations[input] = output;
-    key.add(input).add(output);
     return true;
   };
   std::vector<int32_t> unpaired;

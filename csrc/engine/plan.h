@@ -7,6 +7,8 @@
 
 namespace torchtpu::engine {
 
+struct Circle;
+
 // What programs made of the same calls can differ in.
 struct Form {
   std::vector<int32_t> outputs;    // Places among the results of all the calls, in order.
@@ -21,7 +23,13 @@ struct Plan {
   // Takes on the form of another program of the family. Gives copies of the calls for the outputs that it lacks.
   Calls adopt(const Form& other);
 
-  std::vector<const Call*> calls;  // Those that an output or a check needs.
+  // Takes on a form that has all its outputs, and donates nothing that it does not.
+  void reform(Form other);
+
+  // Has its collectives go to other ranks. Otherwise they take all ranks to hold the same data.
+  void join(std::shared_ptr<const Circle> ranks);
+
+  std::vector<const Call*> calls;  // Those that an output, a check or a collective needs.
   std::vector<Value*> inputs;
   std::vector<Value*> outputs;      // The results that something outside the run refers to,
   std::vector<const char*> makers;  // and the op that makes each.
@@ -30,19 +38,24 @@ struct Plan {
   std::vector<ir::Slot> slots;
   std::vector<uint64_t> scalars;
   bool has_checks = false;
+  std::shared_ptr<const Circle> circle;
   ir::Hash family;  // Of the calls and their wiring.
-  ir::Hash key;     // Of those and the form.
+  ir::Hash key;     // Of those, the form and the circle.
 
  private:
   void find_live_calls(std::span<Call> run);
   void wire();
   void donate();
+  void make_key();
 };
 
 // Whether `calls` hold a recomputation that the compiler could merge with other work.
 bool recomputes(std::span<const Call* const> calls);
 
-// Removes the calls that no outside reference needs, nor, with `keep_checks`, a check.
+// The results of `run` that something outside it refers to.
+ValueList held_results(std::span<Call> run);
+
+// Removes the calls that no outside reference or collective needs, nor, with `keep_checks`, a check.
 void drop_dead_calls(Calls& run, bool keep_checks = true);
 
 }  // namespace torchtpu::engine

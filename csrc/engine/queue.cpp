@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "engine/loops.h"
+#include "engine/notices.h"
 #include "engine/rehearsal.h"
 #include "engine/runtime.h"
 #include "engine/trace.h"
@@ -22,6 +23,14 @@ constexpr size_t kCallsInLoopProgram = 256;
 constexpr int64_t kMostPendingUploads = int64_t{1} << 30;
 
 constexpr size_t kLossesKept = 3;
+
+// A whole step that another rank waits for is launched after this much silence. Half a step takes more patience.
+constexpr std::chrono::milliseconds kPause{50};
+constexpr std::chrono::seconds kLongestKeptWaiting{10};
+
+void note_cut(const char* why, const char* line = nullptr) {
+  if (explaining) post({"cut", why, line});
+}
 
 void refuse_stale_placeholder(const Value& value) {
   TORCH_CHECK(!value.is_placeholder || is_rehearsing_without_data(),
@@ -47,6 +56,45 @@ void Queue::advance_all() {
     Queue& queue = of(index);
     const std::scoped_lock lock(queue.mutex_);
     queue.executor_.advance();
+    queue.gate_.advance();
+    queue.call_back();
+  }
+}
+
+void Queue::tend(bool is_tick) {
+  const std::scoped_lock lock(mutex_);
+  gate_.advance();
+  if (is_tick) {
+    launch_if_awaited();
+    gate_.relieve();
+  }
+  call_back();
+}
+
+// An issued collective must complete, whatever this rank's host does next.
+void Queue::launch_if_awaited() {
+  const Gate::Clock::time_point now = Gate::Clock::now();
+  if (std::exchange(seen_calls_, calls_.size()) != calls_.size() || collectives_.empty()) idle_since_ = now;
+  if (rehearsing) return;
+  Gate::Clock::time_point since = Gate::Clock::time_point::max();
+  for (const auto& collective : collectives_) {
+    since = std::min(since, collective->team->liaison->awaited_since(collective->seat).value_or(since));
+  }
+  if (since > now) return;
+  if (cut_due_ && now - idle_since_ > kPause) return launch_all(cut_due_);
+  if (now - idle_since_ < Gate::patience(calls_.size()) && now - since < kLongestKeptWaiting) return;
+  // Cut where a collective would be isolated anyway, so that a stall anywhere gives programs from one small set.
+  note_cut("another rank that waits for a collective");
+  recall(nullptr);
+  gate_.submit(take(calls_.rend() - std::find_if(calls_.rbegin(), calls_.rend(), links)), Gate::Kind::Unfused);
+}
+
+void Queue::call_back() {
+  while (!callbacks_.empty() && gate_.has_passed(callbacks_.front().first) && !executor_.is_waiting()) {
+    const std::function<void()> callback = std::move(callbacks_.front().second);
+    callbacks_.pop_front();
+    const std::shared_ptr<const Launch> launch = executor_.latest();
+    launch ? launch->on_done(callback) : callback();
   }
 }
 
@@ -71,35 +119,38 @@ ValueList Queue::record(Call&& call) {
     if (losses_.size() == kLossesKept) losses_.erase(losses_.begin());
     losses_.push_back(outputs[i]);
   }
+  if (call.collective) collectives_.push_back(call.collective);
   calls_.push_back(std::move(call));
   if (calls_.size() >= next_look_) look_due_ = true;
   return outputs;
 }
 
 void Queue::begin_step(bool first) {
-  cut_due_ = false;
+  cut_due_ = cut_line_ = nullptr;
   creates_state_ = first;
 }
 
-void Queue::end_step() {
-  cut_due_ = true;
+void Queue::end_step(const char* line) {
+  cut_due_ = "the end of a step";
+  cut_line_ = line;
   creates_state_ = false;
 }
 
 void Queue::isolate_op() {
   if (holds_backward_) return;
-  flush();
-  cut_due_ = true;
+  flush("the start of a compiled decoder");
+  cut_due_ = "the end of a compiled decoder";
 }
 
 void Queue::note_upload(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   uploaded_ = calls_.empty() ? 0 : uploaded_ + bytes;
-  if (uploaded_ > kMostPendingUploads) cut_due_ = true;
+  if (uploaded_ > kMostPendingUploads) cut_due_ = "the cap on pending uploads";
 }
 
 void Queue::begin_op(Phase phase) {
-  if (cut_due_ || (phase == Phase::Forward && holds_backward_)) flush();
+  flush_if_due();
+  if (phase == Phase::Forward && holds_backward_) flush("a forward pass after a backward pass");
   if (look_due_) {
     const std::scoped_lock lock(mutex_);
     look_due_ = false;
@@ -107,7 +158,13 @@ void Queue::begin_op(Phase phase) {
     launch_initializers();
     launch_loop();
     next_look_ = std::clamp(2 * calls_.size(), kFirstLook, kLongestQueue);
-    if (calls_.size() >= kLongestQueue) launch_all();
+    if (calls_.size() >= kLongestQueue) launch_all("the cap on pending ops");
+    may_be_ahead_ = executor_.is_waiting();
+  }
+  if (may_be_ahead_) {
+    std::unique_lock lock(mutex_);
+    executor_.keep_pace(lock);
+    may_be_ahead_ = false;
   }
   if (phase == Phase::Backward && !holds_backward_) {
     holds_backward_ = true;
@@ -115,24 +172,77 @@ void Queue::begin_op(Phase phase) {
   }
 }
 
-void Queue::flush() {
-  const std::scoped_lock lock(mutex_);
-  launch_all();
+void Queue::flush_if_due() {
+  if (const char* why = cut_due_) flush(why);
 }
 
-std::shared_ptr<const Launch> Queue::fence() {
+void Queue::flush(const char* why) {
   std::unique_lock lock(mutex_);
-  launch_all(/*is_read=*/true);
-  executor_.catch_up(lock);
-  return executor_.latest();
+  launch_all(why);
+  if (executor_.is_waiting()) may_be_ahead_ = true;
+  gate_.wait(lock, [&] { return !gate_.is_full(); });
 }
 
-void Queue::synchronize() {
+void Queue::when_done(std::function<void()> callback) {
+  std::unique_lock lock(mutex_);
+  launch_all("an event", /*is_read=*/true);
+  executor_.catch_up(lock);
+  callbacks_.emplace_back(gate_.mark(), std::move(callback));
+  call_back();
+}
+
+bool Queue::is_done() {
+  std::unique_lock lock(mutex_);
+  launch_all("a query of a stream", /*is_read=*/true);
+  executor_.catch_up(lock);
+  gate_.note_poll();
+  return gate_.is_empty() && (!executor_.latest() || executor_.latest()->is_done());
+}
+
+void Queue::note_poll() {
+  const std::scoped_lock lock(mutex_);
+  gate_.note_poll();
+}
+
+void Queue::synchronize(bool with_collectives) {
   Trace::forbid();
   std::unique_lock lock(mutex_);
-  launch_all(/*is_read=*/true);
+  launch_all(mode == Mode::Debug ? "Debug mode" : "a synchronization", /*is_read=*/true);
+  if (with_collectives) wait_at_gate(lock);
   executor_.wait(lock);
   executor_.raise_error();
+}
+
+void Queue::wait_at_gate(std::unique_lock<std::mutex>& lock) {
+  const uint64_t mark = gate_.mark();
+  gate_.wait(lock, [&] { return gate_.has_passed(mark); });
+}
+
+bool Queue::wait_for(const Progress& progress, Gate::Clock::time_point deadline, bool raises) {
+  std::unique_lock lock(mutex_);
+  if (std::ranges::any_of(collectives_, [&](const auto& pending) { return pending->progress.get() == &progress; })) {
+    launch_all("a wait for a collective");
+  }
+  if (rehearsing) return true;
+  gate_.note_poll();
+  if (!gate_.wait(lock, [&] { return progress.launch || progress.failure; }, nullptr, deadline)) return false;
+  if (!raises) return progress.failure || progress.launch->is_done();
+  if (progress.launch) executor_.wait(lock);
+  executor_.raise_error();
+  if (progress.failure) std::rethrow_exception(progress.failure);
+  return true;
+}
+
+void Queue::synchronize_with(const Team& team) {
+  finish_collectives(&team);
+  synchronize(/*with_collectives=*/false);
+}
+
+void Queue::finish_collectives(const Team* team) {
+  std::unique_lock lock(mutex_);
+  if (!collectives_.empty()) launch_all("a wait for a collective");
+  team ? void(gate_.wait(lock, [&] { return !gate_.holds(*team); })) : wait_at_gate(lock);
+  executor_.wait(lock);
 }
 
 void Queue::catch_up() {
@@ -145,16 +255,17 @@ void Queue::drain() {
   executor_.wait(lock);
 }
 
-void Queue::download(const ValuePtr& value, std::span<std::byte> host) {
+void Queue::download(const ValuePtr& value, std::span<std::byte> host, bool overtakes) {
   Trace::forbid();
   ++counters.host_reads;
   std::unique_lock lock(mutex_);
   launch_for(*value);
-  wait_for(*value, lock);
+  if (explaining)
+    post({"read", c10::str(c10::getDtypeNames(value->type.dtype).first, c10::IntArrayRef(value->type.shape))});
+  wait_for(*value, lock, overtakes);
   if (!value->buffer) return fill_as_placeholder(value->type, host);
-  lock.unlock();
   try {
-    value->buffer.download(host, value->type.stored_shape().size()).await();
+    engine::download(*value, host, lock);
   } catch (const pjrt::Error& error) {
     raise(device_, error, "cannot read the tensor; a program that it depends on may have failed");
   }
@@ -169,6 +280,7 @@ ValuePtr Queue::copy_to(const ValuePtr& value, c10::DeviceIndex device) {
   if (!value->buffer || executor_.may_fail_a_check()) wait_for(*value, lock);
   ValuePtr copy = c10::make_intrusive<Value>(value->type, device);
   copy->is_placeholder = value->is_placeholder;
+  copy->padded_shape = value->padded_shape;
   try {
     copy->settle(value->buffer ? value->buffer.copy_to(client().devices()[device]) : pjrt::Buffer(), "a copy");
   } catch (const pjrt::Error& error) {
@@ -178,12 +290,13 @@ ValuePtr Queue::copy_to(const ValuePtr& value, c10::DeviceIndex device) {
 }
 
 // Afterwards `value` has a buffer, or is a placeholder.
-void Queue::wait_for(const Value& value, std::unique_lock<std::mutex>& lock) {
-  executor_.wait(lock);
+void Queue::wait_for(const Value& value, std::unique_lock<std::mutex>& lock, bool overtakes) {
+  gate_.wait(lock, [&] { return value.stage != Value::Stage::Held; }, &value);
+  executor_.wait(lock, overtakes ? &value : nullptr);
   executor_.raise_error();
   // It ran out of memory, and another thread was told.
   while (value.stage == Value::Stage::Deferred) {
-    launch_all(/*is_read=*/true, &value);
+    launch_all("a host read", /*is_read=*/true, &value);
     executor_.wait(lock);
     executor_.raise_error();
   }
@@ -193,21 +306,28 @@ void Queue::wait_for(const Value& value, std::unique_lock<std::mutex>& lock) {
 }
 
 void Queue::launch_for(const Value& value) {
-  if (value.stage != Value::Stage::Launched || std::ranges::any_of(calls_, &Call::must_check)) {
-    launch_all(/*is_read=*/true, &value);
+  const bool is_on_its_way = value.stage == Value::Stage::Launched || value.stage == Value::Stage::Held;
+  if (!is_on_its_way || std::ranges::any_of(calls_, &Call::must_check)) {
+    launch_all("a host read", /*is_read=*/true, &value);
   }
 }
 
-void Queue::launch_all(bool is_read, const Value* wanted) {
+void Queue::launch_all(const char* why, bool is_read, const Value* wanted) {
+  // A read after the end of a step only brings its cut forward.
+  const char* due = cut_due_;
+  if (!calls_.empty()) note_cut(due ? due : why, cut_line_);
   const bool is_step = holds_backward_ && cut_due_;
   if (!holds_backward_) losses_.clear();
-  cut_due_ = look_due_ = holds_backward_ = false;
+  cut_due_ = cut_line_ = nullptr;
+  look_due_ = holds_backward_ = false;
   next_look_ = kFirstLook;
   recall(wanted);
   launch_initializers();
   if (calls_.size() >= 2 * kCallsInLoopProgram) launch_loop();
-  if (!calls_.empty()) {
-    is_step ? executor_.submit_step(take(calls_.size()), is_read, wanted) : executor_.submit(take(calls_.size()));
+  if (!calls_.empty() && is_step && collectives_.empty() && gate_.is_empty()) {
+    executor_.submit_step(take(calls_.size()), is_read, wanted);
+  } else if (!calls_.empty()) {
+    gate_.submit(take(calls_.size()), is_step ? Gate::Kind::Step : Gate::Kind::Run);
   }
   losses_.clear();
 }
@@ -217,7 +337,8 @@ void Queue::launch_all(bool is_read, const Value* wanted) {
 void Queue::launch_initializers() {
   size_t taken = 0;
   for (const size_t place : find_initializers(calls_)) {
-    executor_.submit(take(place + 1 - std::exchange(taken, place + 1)));
+    note_cut("the initialisation of a large model", calls_[place - taken].site.place.line);
+    gate_.submit(take(place + 1 - std::exchange(taken, place + 1)));
   }
 }
 
@@ -227,8 +348,9 @@ void Queue::launch_loop() {
   if (!loop) return;
   losses_.clear();
   const size_t group = std::bit_floor(std::max<size_t>(kCallsInLoopProgram / loop->period, 1));
-  executor_.submit(take(loop->start));
-  for (size_t turns = loop->turns; turns > group; turns -= group) executor_.submit(take(group * loop->period));
+  note_cut("a loop that repeats", calls_[loop->start].site.place.line);
+  gate_.submit(take(loop->start));
+  for (size_t turns = loop->turns; turns > group; turns -= group) gate_.submit(take(group * loop->period));
 }
 
 void Queue::recall(const Value* wanted) {
@@ -246,6 +368,9 @@ Calls Queue::take(size_t count) {
     const auto end = calls_.begin() + static_cast<ptrdiff_t>(count);
     run.assign(std::make_move_iterator(calls_.begin()), std::make_move_iterator(end));
     calls_.erase(calls_.begin(), end);
+  }
+  if (!collectives_.empty()) {
+    collectives_.erase(collectives_.begin(), collectives_.begin() + std::ranges::count_if(run, links));
   }
   return run;
 }

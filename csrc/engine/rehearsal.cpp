@@ -4,7 +4,10 @@
 #include <cstring>
 #include <limits>
 
+#include "engine/collective.h"
+#include "engine/runtime.h"
 #include "engine/transfer.h"
+#include "ir/flops.h"
 #include "ir/literal.h"
 #include "ir/printer.h"
 
@@ -23,20 +26,6 @@ struct Current {
 Current& the_current() {
   static auto& instance = *new Current;
   return instance;
-}
-
-int64_t flops_of(const ir::Function& function) {
-  int64_t total = 0;
-  for (const ir::Node& node : function.nodes()) {
-    if (node.prim == ir::Prim::Dot) {
-      total += 2 * node.types[0].numel() * ir::product(ir::take(function.type(node.operands[0]).shape, node.attrs[2]));
-    } else if (node.prim == ir::Prim::Convolution) {
-      const ir::Type& kernel = function.type(node.operands[1]);
-      total +=
-          2 * node.types[0].numel() * (kernel.numel() / kernel.shape[node.attrs[1][0]]) / ir::product(node.attrs[4]);
-    }
-  }
-  return total;
 }
 
 // Generation ends by counting tokens that were never computed, so work goes on from made-up integers and scalars.
@@ -79,8 +68,10 @@ Rehearsal::Rehearsal(bool has_data, std::vector<Value*> spared)
       catalog_(
           [this](Program& program, const ir::Function& function) {
             const std::vector<int32_t>& donations = program.form.donations;
-            Noted noted{ir::print(function, donations), ir::print(function, donations, /*locate=*/true),
-                        function.nodes().size(), flops_of(function)};
+            const bool for_tpu = targets_tpu != 0;
+            Noted noted{ir::print(function, {donations, program.devices, for_tpu}),
+                        ir::print(function, {donations, program.devices, for_tpu, /*locates=*/true}),
+                        function.nodes().size(), flops_of(function), program.devices.size()};
             for (const ir::Id result : function.results()) noted.output_bytes += function.type(result).bytes();
             for (size_t i = 0; i < function.inputs().size(); ++i) {
               noted.input_bytes += function.inputs()[i].bytes();
@@ -93,8 +84,9 @@ Rehearsal::Rehearsal(bool has_data, std::vector<Value*> spared)
 
 void Rehearsal::note(c10::DeviceIndex device, Calls& run) {
   drop_dead_calls(run);
-  const Plan plan(run);
+  Plan plan(run);
   if (plan.calls.empty()) return;
+  plan.join(circle_of(plan.calls));
   int64_t others = resident_bytes(device);
   for (const Value* input : plan.inputs) others -= input->type.bytes();
   // A value may be spared for several tensors that share it.

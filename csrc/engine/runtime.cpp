@@ -20,18 +20,6 @@ std::function<Platform()>& chooser() {
   return choose;
 }
 
-struct Notices {
-  std::mutex mutex;
-  std::vector<std::string> texts;
-};
-
-std::atomic<bool> has_notices{false};
-
-Notices& notices() {
-  static auto& instance = *new Notices;
-  return instance;
-}
-
 int64_t host_memory() {
   struct sysinfo info{};
   sysinfo(&info);
@@ -49,11 +37,12 @@ const Started& start() {
   const std::scoped_lock lock(mutex);
   if (!started) {
     Started fresh{{pjrt::Api::load(platform.plugin), platform.options}, {}};
+    if (platform.repeats_device) fresh.client.repeat_device(platform.device_count.value_or(1));
     for (PJRT_Device* device : fresh.client.devices()) {
       const std::map<std::string, int64_t> stats = fresh.client.memory_stats(device);
       fresh.capacities.push_back(stats.contains("bytes_limit") ? stats.at("bytes_limit") : host_memory());
     }
-    targets_tpu = targets_tpu || fresh.client.platform_name() == "tpu";
+    if (fresh.client.platform_name() == "tpu") targets_tpu = 1;
     started = new Started(std::move(fresh));
   }
   return *started;
@@ -85,19 +74,6 @@ void check_device(c10::DeviceIndex index) {
 int64_t capacity(c10::DeviceIndex index) {
   check_device(index);
   return start().capacities[index];
-}
-
-void post_notice(std::string text) {
-  const std::scoped_lock lock(notices().mutex);
-  notices().texts.push_back(std::move(text));
-  has_notices = true;
-}
-
-std::vector<std::string> take_notices() {
-  if (!has_notices) return {};
-  const std::scoped_lock lock(notices().mutex);
-  has_notices = false;
-  return std::exchange(notices().texts, {});
 }
 
 }  // namespace torchtpu::engine

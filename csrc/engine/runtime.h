@@ -7,7 +7,6 @@
 #include <functional>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "pjrt/client.h"
 
@@ -18,7 +17,8 @@ struct Platform {
   std::string plugin;
   std::map<std::string, int64_t> options;
   std::optional<int> device_count;
-  std::string problem;  // If not empty, the error that starting gives.
+  std::string problem;          // If not empty, the error that starting gives.
+  bool repeats_device = false;  // Whether the plugin's one device answers to each index below `device_count`.
 };
 
 // `choose` is asked again until the plugin has started, and never under a lock.
@@ -39,19 +39,16 @@ void check_device(c10::DeviceIndex index);
 // The most bytes that a device can hold.
 int64_t capacity(c10::DeviceIndex index);
 
-// Whether programs must suit the TPU compiler. Starting on libtpu sets it.
-inline std::atomic<bool> targets_tpu{false};
+// Not 0 if programs must suit the TPU compiler. Starting on libtpu sets it. Kernels that were lowered under one number
+// are not used under another.
+inline std::atomic<int> targets_tpu{0};
 
 enum class Mode : uint8_t { Fused, Strict, Debug };
 inline std::atomic<Mode> mode{Mode::Fused};
 
 struct Counters {
-  std::atomic<int64_t> compiles, compile_nanoseconds, cache_hits, loads, launches, host_reads;
+  std::atomic<int64_t> compiles, compile_nanoseconds, cache_hits, loads, launches, host_reads, steps;
 };
 inline Counters counters;
-
-// Warnings wait here for a caller that may enter Python.
-void post_notice(std::string text);
-std::vector<std::string> take_notices();
 
 }  // namespace torchtpu::engine

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/queue.h"
+#include "engine/timeline.h"
 #include "ir/ops.h"
 
 namespace torchtpu::engine {
@@ -55,8 +56,8 @@ ir::FunctionPtr Trace::finish(const ValueList& inputs, const ValueList& outputs,
     return slot.is_random ? function.builder().slot(slot) : ir::constant_bits(slot.dtype, call.scalars[index]);
   };
   const auto on_check = [&](const Call& call, ir::Value failed, ir::Value number, ir::Check check) {
-    if (kind_ == Kind::Graph && call.site.line) {
-      check.message = c10::str(call.site.op, "() at ", *call.site.line, ": ", check.message);
+    if (kind_ == Kind::Graph && call.site.place.line) {
+      check.message = c10::str(describe(call.site), ": ", check.message);
     }
     ir::check(failed, number, check);
   };
@@ -72,6 +73,8 @@ ValueList record(c10::DeviceIndex device, Call&& call) {
     const Setting& now = setting();
     call.phase = now.phase;
     call.site.origin = now.origin;
+    if (now.place.line) call.site.place = now.place;
+    if (is_profiling()) call.site.cause = current_cause();
   }
   return trace ? trace->record(device, std::move(call)) : Queue::of(device).record(std::move(call));
 }

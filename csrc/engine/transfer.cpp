@@ -1,8 +1,12 @@
 #include "engine/transfer.h"
 
+#include <cstring>
+#include <shared_mutex>
+
 #include "engine/queue.h"
 #include "engine/rehearsal.h"
 #include "engine/runtime.h"
+#include "engine/timeline.h"
 #include "engine/trace.h"
 
 namespace torchtpu::engine {
@@ -34,6 +38,36 @@ PJRT_Buffer_Type buffer_type(ir::DType dtype) {
   }
 }
 
+// Keeps a value's buffer from being replaced while it is read outside the queue's lock.
+std::shared_mutex& buffer_mutex() {
+  static auto& instance = *new std::shared_mutex;
+  return instance;
+}
+
+// Copies the corner of `shape` from one row-major array to another.
+void copy_corner(c10::IntArrayRef shape, int64_t item, const std::byte* from, c10::IntArrayRef from_shape,
+                 std::byte* to, c10::IntArrayRef to_shape) {
+  const int64_t from_row = c10::multiply_integers(from_shape.slice(1)) * item;
+  const int64_t to_row = c10::multiply_integers(to_shape.slice(1)) * item;
+  if (from_shape.slice(1) == shape.slice(1) && to_shape.slice(1) == shape.slice(1)) {
+    std::memcpy(to, from, shape[0] * to_row);
+    return;
+  }
+  for (int64_t row = 0; row < shape[0]; ++row) {
+    copy_corner(shape.slice(1), item, from + row * from_row, from_shape.slice(1), to + row * to_row, to_shape.slice(1));
+  }
+}
+
+void download_into(const Value& value, std::span<std::byte> host, const ir::Dims& host_shape) {
+  const ir::Dims exact = value.type.stored_shape();
+  const ir::Dims& stored = value.padded_shape.empty() ? exact : value.padded_shape;
+  if (stored == host_shape) return value.buffer.read(host, stored.size());
+  const int64_t item = ir::item_size(value.type.dtype);
+  std::vector<std::byte> whole(ir::product(stored) * item);
+  value.buffer.read(whole, stored.size());
+  copy_corner(exact, item, whole.data(), stored, host.data(), host_shape);
+}
+
 }  // namespace
 
 pjrt::Buffer upload_buffer(c10::DeviceIndex device, const ir::Type& type, const void* data, ir::Dims strides) {
@@ -52,17 +86,37 @@ ValuePtr upload(c10::DeviceIndex device, const ir::Type& type, const void* data,
     make_placeholder(*value, "an upload");
     return value;
   }
+  const Stopwatch watch(Track::Transfers, "Memcpy HtoD", type.bytes());
   for (bool is_retry = false; !value->buffer; is_retry = true) {
     try {
       value->settle(upload_buffer(device, type, data, strides), "an upload");
     } catch (const pjrt::Error& error) {
       if (is_retry || !error.is_out_of_memory()) raise(device, error, "a copy to the tpu device failed");
       // Pending and running programs hold buffers that no tensor needs any more.
-      queue.flush();
+      queue.flush("a lack of memory");
       queue.drain();
     }
   }
   return value;
+}
+
+void download(const Value& value, std::span<std::byte> host, std::unique_lock<std::mutex>& lock) {
+  const std::shared_lock reading(buffer_mutex());
+  lock.unlock();
+  const Stopwatch watch(Track::Transfers, "Memcpy DtoH", value.type.bytes());
+  download_into(value, host, value.type.stored_shape());
+}
+
+void repad(Value& value, const ir::Dims& padded_shape) {
+  const ir::Type type{value.type.dtype, padded_shape.empty() ? value.type.stored_shape() : padded_shape};
+  const Stopwatch watch(Track::Transfers, "padding, by way of the host", type.bytes());
+  // NaN and -1, so that a missing mask shows in any test.
+  std::vector<std::byte> host(type.bytes(), type.dtype == ir::DType::Bool ? std::byte{1} : std::byte{0xFF});
+  download_into(value, host, type.shape);
+  pjrt::Buffer buffer = upload_buffer(value.device, type, host.data());
+  const std::unique_lock writing(buffer_mutex());
+  std::swap(value.buffer, buffer);
+  value.padded_shape = padded_shape;
 }
 
 bool is_out_of_memory(const std::exception& error) {
@@ -70,9 +124,11 @@ bool is_out_of_memory(const std::exception& error) {
   return from_plugin && from_plugin->is_out_of_memory();
 }
 
-void raise(c10::DeviceIndex device, const std::exception& error, const std::string& context) {
-  TORCH_CHECK_WITH(OutOfMemoryError, !is_out_of_memory(error), context, ": ", error.what(), describe_residents(device));
-  TORCH_CHECK(false, context, ": ", error.what());
+void raise(c10::DeviceIndex device, const std::exception& error, const std::string& context,
+           const std::string& details) {
+  TORCH_CHECK_WITH(OutOfMemoryError, !is_out_of_memory(error), context, ": ", error.what(), details,
+                   describe_residents(device));
+  TORCH_CHECK(false, context, ": ", error.what(), details);
 }
 
 }  // namespace torchtpu::engine

@@ -75,6 +75,10 @@ std::string describe_residents(c10::DeviceIndex device) {
   return text;
 }
 
+std::string describe(const Site& site) {
+  return c10::str(site.op, "()", site.place.line ? " at " : "", site.place.line ? site.place.line : "");
+}
+
 Setting& setting() {
   thread_local Setting current;
   return current;

@@ -14,6 +14,7 @@
 namespace torchtpu::engine {
 
 class Trace;
+struct Collective;
 
 // Who holds a reference decides everything: an unreferenced result is not computed, and an unreferenced input is
 // donated.
@@ -35,11 +36,14 @@ class Value : public c10::intrusive_ptr_target, public Recycled<Value> {
   enum class Stage : uint8_t {
     Pending,   // Its call is in the queue.
     Deferred,  // Its call was set aside, and runs only if something asks for the value.
+    Held,      // Its call waits for other ranks, or behind one that does.
     Launched,  // It has a buffer or a failure, or gets one when its program has been compiled.
   } stage = Stage::Pending;
   bool is_placeholder = false;  // Made up by a rehearsal. It need not have a buffer.
   pjrt::Buffer buffer;
+  ir::Dims padded_shape;  // That of the buffer, if it is larger than the value.
   std::exception_ptr failure;
+  uint64_t launch = 0;  // The number of the launch that gave it its buffer, if one did.
 
   // Gives the value its buffer, and counts it as resident. `op` made it.
   void settle(pjrt::Buffer data, const char* op);
@@ -74,12 +78,28 @@ std::string describe_residents(c10::DeviceIndex device);
 // records during a backward pass, as activation checkpointing does, is Recompute.
 enum class Phase : uint8_t { Other, Forward, Backward, Recompute };
 
+// A place in the user's code. Its texts are interned.
+struct Place {
+  const char* line = nullptr;    // "train.py:41"
+  const char* module = nullptr;  // The class of the innermost module that is running.
+};
+
+// The profiler's numbers for the op and the named range that a thread is in.
+struct Cause {
+  int32_t op = 0;
+  int32_t range = 0;
+};
+
 // Where a call came from, for errors and reports.
 struct Site {
   const char* op = "";
-  ir::Origin line{};    // The user's; known only for calls that hold a check.
+  Place place{};
+  Cause cause{};
   ir::Origin origin{};  // Known only in a rehearsal.
 };
+
+// Such as "add() at train.py:41".
+std::string describe(const Site& site);
 
 struct Call {
   ir::FunctionPtr function;
@@ -87,6 +107,7 @@ struct Call {
   c10::SmallVector<uint64_t, 2> scalars{};  // The bits for each of the function's slots.
   Site site{};
   ValueList outputs{};
+  std::shared_ptr<const Collective> collective{};  // Set if the Function is one collective.
   Phase phase = Phase::Other;
   bool touches_weights = false;
   bool ignores_checks = false;  // They have been made already, or would be made on placeholders.
@@ -100,7 +121,7 @@ using Calls = std::vector<Call>;
 struct Setting {
   Phase phase = Phase::Other;
   ir::Origin origin{};
-  ir::Origin line{};  // If set, it stands for the line that the interpreter is at.
+  Place place{};  // If set, it stands for where the interpreter is.
 };
 Setting& setting();
 

@@ -53,8 +53,8 @@ Values Builder::emit(Node node, const Values& operands) {
     types.push_back(operand.type());
   }
   node.types = verify(node, types);
-  node.is_foldable =
-      node.prim != Prim::Barrier && std::ranges::all_of(operands, [](Value x) { return x.node().is_foldable; });
+  node.is_foldable = node.prim != Prim::Barrier && !is_collective(node.prim) &&
+                     std::ranges::all_of(operands, [](Value x) { return x.node().is_foldable; });
   if (Values simpler = simplify(node, operands); !simpler.empty()) return simpler;
   return append(std::move(node));
 }
@@ -111,6 +111,29 @@ FunctionPtr make_function(const std::vector<Type>& types, const Body& body) {
   Values parameters;
   for (const Type& type : types) parameters.push_back(builder.parameter(type));
   return builder.finish(body(parameters));
+}
+
+FunctionPtr rewrite(const Function& function, const Replacement& replace) {
+  Builder builder;
+  Values parameters;
+  Values slots;
+  for (const Type& type : function.inputs()) parameters.push_back(builder.parameter(type));
+  for (const Slot& slot : function.slots()) slots.push_back(builder.slot(slot));
+  Values values;
+  const auto lookup = [&](const auto& ids) {
+    Values found;
+    for (const Id id : ids) found.push_back(values[id]);
+    return found;
+  };
+  for (const Node& node : function.nodes()) {
+    if (node.prim == Prim::Parameter || node.prim == Prim::Slot) {
+      values.push_back((node.prim == Prim::Slot ? slots : parameters)[node.attrs[0][0]]);
+      continue;
+    }
+    builder.set_origin(node.origin);
+    for (const Value result : replace(node, lookup(node.operands))) values.push_back(result);
+  }
+  return builder.finish(lookup(function.results()));
 }
 
 }  // namespace torchtpu::ir

@@ -82,4 +82,8 @@ class Builder {
 using Body = std::function<Values(const Values&)>;
 FunctionPtr make_function(const std::vector<Type>& types, const Body& body);
 
+// `function` with each node other than a parameter or a slot replaced by what `replace` makes of it.
+using Replacement = std::function<Values(const Node&, const Values& operands)>;
+FunctionPtr rewrite(const Function& function, const Replacement& replace);
+
 }  // namespace torchtpu::ir

@@ -21,7 +21,8 @@ void Function::keep_live(std::vector<Node> nodes) {
   for (const Id id : results_) used[id] = true;
   const auto is_live = [&](const Node& node) {
     const auto first = used.begin() + node.result;
-    return node.prim == Prim::Check || std::any_of(first, first + std::ssize(node.types), std::identity());
+    return node.prim == Prim::Check || is_collective(node.prim) || node.text.starts_with(kCarrierCall) ||
+           std::any_of(first, first + std::ssize(node.types), std::identity());
   };
   for (const Node& node : std::views::reverse(nodes)) {
     if (!is_live(node)) continue;
@@ -61,9 +62,10 @@ void Function::compute_hashes() {
   for (const Slot& slot : slots_) structure_.add(slot.dtype).add(slot.is_offset);
   structure_.add(nodes_.size());
   for (const Node& node : nodes_) {
-    structure_.add(node.prim).add(node.text).add(node.operands.size());
+    structure_.add(node.prim).add(node.operands.size());
+    (node.prim == Prim::Kernel ? sizes : structure_).add(node.text);
     for (const Id id : node.operands) structure_.add(id);
-    for (const Dims& attr : node.attrs) structure_.add(attr);
+    for (const Dims& attr : node.attrs) (node.prim == Prim::Constant ? sizes : structure_).add(attr);
     for (const Dims& dims : node.sizes) add_sizes(dims);
     add_types(node.types);
     for (const FunctionPtr& region : node.regions) {

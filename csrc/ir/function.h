@@ -20,6 +20,9 @@ using Id = uint32_t;
 // Words on what a node came from, for people. No hash includes them.
 using Origin = std::shared_ptr<const std::string>;
 
+// The custom call that carries a collective through the host.
+constexpr std::string_view kCarrierCall = "torchtpu_collective";
+
 struct Node {
   Prim prim{};
   c10::SmallVector<Id, 3> operands{};
@@ -51,7 +54,7 @@ struct Check {
 
 class Function {
  public:
-  // Drops the nodes that neither a result nor a check needs. Inputs and slots keep their places.
+  // Drops the nodes that no result, check or collective needs. Inputs and slots keep their places.
   Function(std::vector<Node> nodes, std::vector<Id> results, std::vector<Type> inputs, std::vector<Slot> slots);
 
   const std::vector<Node>& nodes() const { return nodes_; }
@@ -61,7 +64,7 @@ class Function {
   const std::vector<Check>& checks() const { return checks_; }
   const Type& type(Id id) const { return *types_[id]; }
 
-  // Equal for Functions that differ only in their sizes. Sizes of 0 and 1 count as structure.
+  // Equal for Functions that differ only in their sizes and constants. Sizes of 0 and 1 count as structure.
   const Hash& structure() const { return structure_; }
   // Equal for equal Functions.
   const Hash& hash() const { return hash_; }

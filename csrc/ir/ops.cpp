@@ -253,11 +253,6 @@ Value triangular_solve(Value a, Value b, bool lower, bool unit_diagonal) {
   return emit({.prim = Prim::TriangularSolve, .attrs = {code(lower), code(unit_diagonal)}}, {a, b});
 }
 
-Value random_bits(Value state, const Type& type) {
-  if (type.numel() == 0) return full(type, 0);
-  return emit_all({.prim = Prim::RandomBits, .dtype = type.dtype, .sizes = {type.shape}}, {state})[1];
-}
-
 Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition, const Body& body) {
   const std::vector<Type> types = types_of(state);
   const FunctionPtr test = make_function(types, [&](const Values& v) { return Values{condition(v)}; });
@@ -270,6 +265,12 @@ Values custom_call(std::string_view target, const Values& operands, std::vector<
                    std::string_view config) {
   return emit_all({.prim = Prim::CustomCall, .text = c10::str(target, ' ', config), .types = std::move(results)},
                   operands);
+}
+
+Values kernel(const Values& operands, std::vector<Type> results, std::string text, const FunctionPtr& portable) {
+  Node node{.prim = Prim::Kernel, .text = std::move(text), .types = std::move(results)};
+  if (portable) node.regions = {portable};
+  return emit_all(std::move(node), operands);
 }
 
 }  // namespace torchtpu::ir

@@ -114,12 +114,13 @@ Value fft(Value x, FftKind kind, int64_t length);                          // Al
 Value cholesky(Value a);                                                   // Reads and gives lower triangles.
 Value triangular_solve(Value a, Value b, bool lower, bool unit_diagonal);  // Solves a @ x = b.
 
-// Philox bits. `state` holds three uint64: the key and the two halves of the counter.
-Value random_bits(Value state, const Type& type);
-
 Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition, const Body& body);
 Values barrier(const Values& xs);
 Values custom_call(std::string_view target, const Values& operands, std::vector<Type> results,
                    std::string_view config = "");
+
+// A call that passes do not look into. `text` is private MLIR functions with names of their own, the entry first.
+// If there is a `portable` form, the text is for a TPU alone, and may be empty.
+Values kernel(const Values& operands, std::vector<Type> results, std::string text, const FunctionPtr& portable = {});
 
 }  // namespace torchtpu::ir

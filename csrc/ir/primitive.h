@@ -1,4 +1,4 @@
-// The primitives that Functions are made of: StableHLO's ops, and four of our own.
+// The primitives that Functions are made of: StableHLO's ops, and five of our own.
 #pragma once
 
 #include <cstdint>
@@ -72,6 +72,7 @@ namespace torchtpu::ir {
   X(Slot, "slot")           /* a host scalar, passed as data */                 \
   X(Size, "size")           /* a number that comes from a shape */              \
   X(Check, "check")         /* a condition that the host raises an error for */ \
+  X(Kernel, "kernel")       /* StableHLO that was written elsewhere */          \
   X(Constant, "stablehlo.constant")                                             \
   X(Iota, "stablehlo.iota")                                                     \
   X(Compare, "stablehlo.compare")                                               \
@@ -99,10 +100,14 @@ namespace torchtpu::ir {
   X(Fft, "stablehlo.fft")                                                       \
   X(Cholesky, "stablehlo.cholesky")                                             \
   X(TriangularSolve, "stablehlo.triangular_solve")                              \
-  X(RandomBits, "stablehlo.rng_bit_generator")                                  \
   X(While, "stablehlo.while")                                                   \
   X(Barrier, "stablehlo.optimization_barrier")                                  \
-  X(CustomCall, "stablehlo.custom_call")
+  X(CustomCall, "stablehlo.custom_call")                                        \
+  X(AllReduce, "stablehlo.all_reduce")                                          \
+  X(AllGather, "stablehlo.all_gather")                                          \
+  X(ReduceScatter, "stablehlo.reduce_scatter")                                  \
+  X(AllToAll, "stablehlo.all_to_all")                                           \
+  X(Permute, "stablehlo.collective_permute")
 
 enum class Prim : uint8_t {
 #define X(name, ...) name,
@@ -112,6 +117,7 @@ enum class Prim : uint8_t {
 
 constexpr bool is_unary(Prim prim) { return prim < Prim::Add; }
 constexpr bool is_binary(Prim prim) { return prim >= Prim::Add && prim < Prim::Parameter; }
+constexpr bool is_collective(Prim prim) { return prim >= Prim::AllReduce; }
 
 // Whether each element of the result depends only on the same element of the operands.
 constexpr bool is_elementwise(Prim prim) {

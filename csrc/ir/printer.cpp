@@ -5,7 +5,9 @@
 
 #include <bit>
 #include <cmath>
+#include <set>
 
+#include "ir/kernels.h"
 #include "ir/literal.h"
 
 namespace torchtpu::ir {
@@ -111,7 +113,32 @@ string addressing(const Node& node, const Type& operand, const Type& index) {
       window, collapsed, list(attrs[1]), list(attrs[2]), list(attrs[0]), vector_dim, array(sizes));
 }
 
+string collective(const Node& node) {
+  TORCH_INTERNAL_ASSERT(node.attrs.size() == 3, "a collective must be placed on a slice before it is printed");
+  const int64_t members = node.attrs[0][0];
+  const int64_t devices = node.attrs[2][0];
+  const int64_t stride = node.attrs[2][1];
+  const string groups = commas(range(devices / members), [&](int64_t group) {
+    Dims places = range(members);
+    for (int64_t& place : places) place = (group / stride * members + place) * stride + group % stride;
+    return list(places);
+  });
+  string text = format("{} = dense<[{}]> : tensor<{}x{}xi64>, ",
+                       node.prim == Prim::Permute ? "source_target_pairs" : "replica_groups", groups, devices / members,
+                       members) +
+                format("channel_handle = #stablehlo.channel_handle<handle = {}, type = 1>", node.attrs[2][2]);
+  switch (node.prim) {
+    case Prim::AllReduce: return text + ", use_global_device_ids";
+    case Prim::AllGather: return text + ", use_global_device_ids, all_gather_dim = 0 : i64";
+    case Prim::ReduceScatter: return text + ", use_global_device_ids, scatter_dimension = 0 : i64";
+    case Prim::AllToAll:
+      return text + format(", split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = {} : i64", members);
+    default: return text;
+  }
+}
+
 string attributes(const Function& function, const Node& node) {
+  if (is_collective(node.prim)) return collective(node);
   constexpr const char* kTransforms[] = {"FFT", "IFFT", "RFFT", "IRFFT"};
   const std::vector<Dims>& attrs = node.attrs;
   const std::vector<Dims>& sizes = node.sizes;
@@ -155,8 +182,11 @@ string attributes(const Function& function, const Node& node) {
       return format(
           "left_side = true, lower = {}, unit_diagonal = {}, transpose_a = #stablehlo<transpose NO_TRANSPOSE>",
           attrs[0][0] != 0, attrs[1][0] != 0);
-    case Prim::RandomBits: return "rng_algorithm = #stablehlo<rng_algorithm PHILOX>";
     case Prim::CustomCall: {
+      if (node.text.starts_with(kCarrierCall)) {
+        return format("call_target_name = {}, api_version = 4 : i32, backend_config = {{}}, has_side_effect = true",
+                      quoted(kCarrierCall));
+      }
       const size_t space = node.text.find(' ');
       return format("call_target_name = {}, backend_config = {}", quoted(node.text.substr(0, space)),
                     quoted(node.text.substr(space + 1)));
@@ -167,70 +197,110 @@ string attributes(const Function& function, const Node& node) {
 
 class Printer {
  public:
-  explicit Printer(bool locate) : locate_(locate) {}
+  explicit Printer(const Printing& how) : how_(how) {}
 
-  string module(const Function& function, const std::vector<int32_t>& donations) && {
+  string module(const Function& function) && {
+    const std::vector<int32_t>& donations = how_.donations;
+    const Dims& devices = how_.devices;
     const string parameters = commas(range(std::ssize(function.inputs())), [&](int64_t i) {
       const bool donated = i < std::ssize(donations) && donations[i] >= 0;
       return format("%arg{}: {}{}", i, spell(function.inputs()[i]),
                     donated ? format(" {{tf.aliasing_output = {} : i32}}", donations[i]) : "");
     });
-    text_ = format("module @torchtpu {{\n  func.func @main({}) -> ({}) {{\n", parameters,
+    const string slice = devices.empty()
+                             ? ""
+                             : format(R"(attributes {{mhlo.num_partitions = {} : i32, torchtpu.devices = "{}"}} )",
+                                      devices.size(), fmt::join(devices, ","));
+    text_ = format("module @torchtpu {}{{\n  func.func @main({}) -> ({}) {{\n", slice, parameters,
                    types(function, function.results()));
-    body(function, "", "func.return", "    ");
-    return std::move(text_) + "  }\n}\n";
+    block(function, "", "func.return", "    ", nullptr);
+    return std::move(text_) + format("  }}\n{}}}\n", fmt::join(kernels_, ""));
   }
 
  private:
+  using Names = std::vector<string>;
+
   template <class Ids>
   static string types(const Function& function, const Ids& ids) {
     return commas(ids, [&](Id id) { return spell(function.type(id)); });
   }
 
   // MLIR forbids a region to reuse an outer name, so each depth has its own `scope` prefix.
-  void body(const Function& function, const string& scope, std::string_view terminator, const string& indent) {
-    std::vector<string> names;
-    const auto uses = [&](const auto& ids) { return commas(ids, [&](Id id) { return names[id]; }); };
-    for (const Node& node : function.nodes()) {
-      TORCH_INTERNAL_ASSERT(node.prim != Prim::Slot && node.prim != Prim::Check,
-                            "only a linked program can be printed");
-      if (node.prim == Prim::Parameter) {
-        names.push_back(format("%{}arg{}", scope, node.attrs[0][0]));
-        continue;
-      }
-      const string results =
-          commas(node.types, [&](const Type&) { return names.emplace_back(format("%{}{}", scope, names.size())); });
-      const std::string_view name = name_of(node.prim == Prim::Size ? Prim::Constant : node.prim);
-      text_ += format("{}{} = \"{}\"({})", indent, results, name, uses(node.operands));
-      regions(node, scope + "r", indent);
-      if (const string listed = attributes(function, node); !listed.empty()) text_ += " {" + listed + "}";
-      text_ += format(" : ({}) -> ({})", types(function, node.operands), commas(node.types, spell));
-      text_ += locate_ && node.origin ? format(" loc({})\n", quoted(*node.origin)) : "\n";
-    }
-    text_ += format("{}\"{}\"({}) : ({}) -> ()\n", indent, terminator, uses(function.results()),
+  void block(const Function& function, const string& scope, std::string_view terminator, const string& indent,
+             const Origin& outer) {
+    Names parameters;
+    for (size_t i = 0; i < function.inputs().size(); ++i) parameters.push_back(format("%{}arg{}", scope, i));
+    const Names results = body(function, parameters, scope, indent, outer);
+    text_ += format("{}\"{}\"({}) : ({}) -> ()\n", indent, terminator, fmt::join(results, ", "),
                     types(function, function.results()));
   }
 
-  void regions(const Node& node, const string& scope, const string& indent) {
+  Names body(const Function& function, const Names& parameters, const string& scope, const string& indent,
+             const Origin& outer) {
+    Names names;
+    const auto lookup = [&](const auto& ids) {
+      Names found;
+      for (const Id id : ids) found.push_back(names[id]);
+      return found;
+    };
+    for (const Node& node : function.nodes()) {
+      TORCH_INTERNAL_ASSERT(node.prim != Prim::Slot && node.prim != Prim::Check,
+                            "only a linked program can be printed");
+      const Origin& origin = node.origin ? node.origin : outer;
+      if (node.prim == Prim::Parameter) {
+        names.push_back(parameters[node.attrs[0][0]]);
+      } else if (node.prim == Prim::Kernel && !node.regions.empty() && (!how_.for_tpu || node.text.empty())) {
+        const string inner = format("{}k{}_", scope, names.size());
+        const Names results = body(*node.regions[0], lookup(node.operands), inner, indent, origin);
+        names.insert(names.end(), results.begin(), results.end());
+      } else {
+        const string results =
+            commas(node.types, [&](const Type&) { return names.emplace_back(format("%{}{}", scope, names.size())); });
+        text_ += format("{}{} = \"{}\"({})", indent, results, op_name(node), fmt::join(lookup(node.operands), ", "));
+        if (node.prim != Prim::Kernel) regions(node, scope + "r", indent, node.prim == Prim::While ? origin : nullptr);
+        if (const string listed = all_attributes(function, node); !listed.empty()) text_ += " {" + listed + "}";
+        text_ += format(" : ({}) -> ({})", types(function, node.operands), commas(node.types, spell));
+        text_ += how_.locates && origin ? format(" loc({})\n", quoted(*origin)) : "\n";
+      }
+    }
+    return lookup(function.results());
+  }
+
+  static std::string_view op_name(const Node& node) {
+    return node.prim == Prim::Kernel ? "func.call" : name_of(node.prim == Prim::Size ? Prim::Constant : node.prim);
+  }
+
+  string all_attributes(const Function& function, const Node& node) {
+    if (node.prim == Prim::Kernel) {
+      kernels_.insert(node.text);
+      const size_t start = node.text.find('@');
+      return "callee = " + node.text.substr(start, node.text.find('(', start) - start);
+    }
+    // A chip without SparseCores ignores this.
+    const bool offloads = how_.for_tpu && suits_sparse_core(function, node);
+    return attributes(function, node) +
+           (offloads ? R"(, mhlo.frontend_attributes = {_xla_compute_type = "sparseoffload"})" : "");
+  }
+
+  void regions(const Node& node, const string& scope, const string& indent, const Origin& origin) {
     for (size_t i = 0; i < node.regions.size(); ++i) {
       const Function& region = *node.regions[i];
       const string parameters = commas(range(std::ssize(region.inputs())), [&](int64_t k) {
         return format("%{}arg{}: {}", scope, k, spell(region.inputs()[k]));
       });
       text_ += format("{}{{\n{}^bb0({}):\n", i == 0 ? " (" : ", ", indent, parameters);
-      body(region, scope, "stablehlo.return", indent + "  ");
+      block(region, scope, "stablehlo.return", indent + "  ", origin);
       text_ += indent + (i + 1 == node.regions.size() ? "})" : "}");
     }
   }
 
-  bool locate_;
+  const Printing& how_;
   string text_;
+  std::set<std::string_view> kernels_;
 };
 
 }  // namespace
 
-string print(const Function& function, const std::vector<int32_t>& donations, bool locate) {
-  return Printer(locate).module(function, donations);
-}
+string print(const Function& function, const Printing& how) { return Printer(how).module(function); }
 
 }  // namespace torchtpu::ir

@@ -7,8 +7,14 @@
 
 namespace torchtpu::ir {
 
-// A module whose `main` is `function`, which must have no slots or checks left. Where `donations[i]` is not
-// negative, input i gives its buffer to the result of that number. With `locate`, origins are printed as locations.
-std::string print(const Function& function, const std::vector<int32_t>& donations = {}, bool locate = false);
+struct Printing {
+  std::vector<int32_t> donations{};  // Where one is not negative, that input gives its buffer to this result.
+  Dims devices{};                    // Those that run it together, if it has collectives.
+  bool for_tpu = false;
+  bool locates = false;  // Whether origins are printed, as locations.
+};
+
+// A module whose `main` is `function`, which must have no slots or checks left.
+std::string print(const Function& function, const Printing& how = {});
 
 }  // namespace torchtpu::ir

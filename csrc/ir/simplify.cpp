@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/long_rows.h"
 #include "ir/ops.h"
 #include "ir/unflatten.h"
 
@@ -38,13 +39,26 @@ Value constant_slice(const Node& node, const Values& operands) {
   return slice(operands[0], starts, limits);
 }
 
-Value rewrite(const Node& node, const Values& operands) {
+// The operand of a concatenation that a slice takes back out of it.
+Value part_taken(const Node& slice, Value joined) {
+  if (!comes_from(joined, Prim::Concatenate) || joined.rank() != 1) return {};
+  int64_t start = 0;
+  for (size_t i = 0; i < joined.node().operands.size() && start <= slice.sizes[0][0]; ++i) {
+    const Value part = joined.operand(i);
+    const int64_t limit = start + part.numel();
+    if (start == slice.sizes[0][0] && limit == slice.sizes[1][0] && part.type() == slice.types[0]) return part;
+    start = limit;
+  }
+  return {};
+}
+
+Value shortcut(const Node& node, const Values& operands) {
   const Value x = operands[0];
   const bool same_type = x.type() == node.types[0];
   switch (node.prim) {
     case Prim::Convert:
-    case Prim::Bitcast:
-    case Prim::Slice: return same_type ? x : Value();
+    case Prim::Bitcast: return same_type ? x : Value();
+    case Prim::Slice: return same_type ? x : part_taken(node, x);
     case Prim::Broadcast: return same_type && std::ranges::is_sorted(node.attrs[0]) ? x : Value();
     case Prim::Concatenate: return operands.size() == 1 ? x : Value();
     case Prim::Reverse: return node.attrs[0].empty() ? x : Value();
@@ -71,7 +85,8 @@ Values simplify(const Node& node, const Values& operands) {
   if (node.types.empty()) return {};
   if (Values results = without_elements(node, operands); !results.empty()) return results;
   if (operands.empty()) return {};
-  Value result = rewrite(node, operands);
+  Value result = shortcut(node, operands);
+  if (!result.defined()) result = fold_long_rows(node, operands);
   if (!result.defined()) result = unflatten(node, operands);
   return result.defined() ? Values{result} : Values{};
 }

@@ -62,9 +62,14 @@ class Rule {
       case Prim::Fft: return {fft()};
       case Prim::Cholesky: return {square(in_[0])};
       case Prim::TriangularSolve: return {triangular_solve()};
-      case Prim::RandomBits: return random_bits();
+      case Prim::AllReduce:
+      case Prim::AllGather:
+      case Prim::ReduceScatter:
+      case Prim::AllToAll:
+      case Prim::Permute: return {collective()};
       case Prim::While: return loop();
       case Prim::Barrier: return in_;
+      case Prim::Kernel: return kernel();
       case Prim::CustomCall: return node_.types;
       default: expect(false, "a primitive that can be emitted"); return {};
     }
@@ -357,9 +362,22 @@ class Rule {
     return in_[1];
   }
 
-  Types random_bits() const {
-    expect(in_[0] == Type{DType::UInt64, {3}}, "a Philox state");
-    return {in_[0], shaped(node_.dtype)};
+  Type collective() const {
+    Type type = in_[0];
+    const int64_t members = attrs_[0][0];
+    if (!node_.regions.empty()) expect_combiner({{type.dtype, {}}});
+    if (node_.prim == Prim::AllReduce || node_.prim == Prim::Permute) return type;
+    expect(type.rank() > 0 && (node_.prim == Prim::AllGather || type.shape[0] % members == 0), "a row for each rank");
+    if (node_.prim == Prim::AllGather) type.shape[0] *= members;
+    if (node_.prim == Prim::ReduceScatter) type.shape[0] /= members;
+    return type;
+  }
+
+  Types kernel() const {
+    for (const FunctionPtr& portable : node_.regions) {
+      expect(portable->inputs() == in_ && results_of(*portable) == node_.types, "the same types on every platform");
+    }
+    return node_.types;
   }
 
   Types loop() const {

@@ -88,11 +88,6 @@ Value bounded(Value x, Value low, Value high) {
   return high.defined() ? minimum(x, high) : x;
 }
 
-Value lerp(Value start, Value end, Value weight) {
-  const Value is_near_start = abs(weight) < 0.5;
-  return select(is_near_start, start, end) + select(is_near_start, weight, weight - 1) * (end - start);
-}
-
 Value shift_right(Value x, Value bits) {
   return c10::isSignedType(x.dtype()) ? shift_right_arithmetic(x, bits) : x >> bits;
 }

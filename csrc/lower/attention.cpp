@@ -1,4 +1,5 @@
 // Scaled dot-product attention over (batch, head, position, feature), and its gradient.
+#include "ir/kernels.h"
 #include "lower/common.h"
 
 namespace torchtpu::lower {
@@ -7,6 +8,14 @@ namespace {
 // From this many scores a head on, the backward pass computes them again. That takes no longer than reading them
 // back, and keeps the memory of a step from growing with the square of the length times the depth.
 constexpr int64_t kScoresWorthRecomputing = 1 << 20;
+
+// With more scores a head than this, they are only ever made a block at a time.
+constexpr int64_t kMostWholeScores = 1 << 22;
+constexpr int64_t kBlock = 512;
+
+Value bias_of(Tensor mask, DType dtype) {
+  return reshape(mask.as(dtype), join(Dims(4 - mask.rank(), 1), mask.shape()));
+}
 
 // The backward pass builds the weights by the same expression as the forward pass. Within one program XLA then
 // computes them once; across a cut, only the inputs were kept.
@@ -21,7 +30,7 @@ struct Attention {
     // A row that is masked throughout gives zeros, not NaN. The mask tells which, and is smaller than the scores.
     Value is_blank = constant(DType::Bool, false);
     if (mask.defined()) {
-      bias = reshape(mask.as(wide_type(dtype)), join(Dims(4 - mask.rank(), 1), mask.shape()));
+      bias = bias_of(mask, wide_type(dtype));
       is_blank = amax(bias, {3}) == -kInfinity;
       bias = select(spread(is_blank, bias.shape(), {3}), 0, bias);
     }
@@ -76,25 +85,77 @@ Output like(Value result, Tensor x) {
   return {result.to(x.dtype()), strides_in_order(result.shape(), dense.memory_order())};
 }
 
+// Long sequences go to the forms in _kernels/attention.py. Those see only whole blocks, and the true lengths as data,
+// so nearby lengths can share a program.
+struct Blockwise {
+  Tensor query, key, value, bias;
+  double dropout;
+  bool causal;
+  std::optional<double> scale;
+
+  bool applies() const {
+    return uses_kernels && std::min(query.size(2), key.size(2)) >= kBlock &&
+           query.size(2) * key.size(2) > kMostWholeScores;
+  }
+
+  static Value in_blocks(Value x, int64_t dim = 2) {
+    const Dims none(x.rank(), 0);
+    return x.size(dim) == 1 ? x : pad(x, 0, none, with(none, dim, -x.size(dim) & (kBlock - 1)));
+  }
+
+  // `rows` each have one for each query. The results are the padded ones.
+  Values call(const std::string& form, Value seed, Value offset, const Values& rows) const {
+    Values operands{in_blocks(query.value()),
+                    in_blocks(key.value()),
+                    in_blocks(value.value()),
+                    bias.defined() ? in_blocks(in_blocks(bias_of(bias, bias.dtype())), 3) : constant(query.dtype(), 0),
+                    size(query.size(2), DType::Int),
+                    size(key.size(2), DType::Int),
+                    dropout > 0 ? seed : constant(DType::Long, 0),
+                    dropout > 0 ? offset : constant(DType::Long, 0)};
+    for (const Value x : rows) operands.push_back(in_blocks(x));
+    std::vector<Type> types;
+    for (const Value x : operands) types.push_back(x.type());
+    const double has_short_block = key.size(2) % kBlock != 0 ? 1 : 0;
+    const FunctionPtr function = writer()(
+        form, {dropout, causal ? 1.0 : 0.0, scale.value_or(1 / std::sqrt(query.size(3))), has_short_block}, types);
+    std::vector<Type> results;
+    for (const Id id : function->results()) results.push_back(function->type(id));
+    return kernel(operands, results, "", function);
+  }
+};
+
 Outputs attend(Tensor query, Tensor key, Tensor value, Tensor bias, double dropout, bool causal,
                Ignored /*return_debug_mask*/, std::optional<double> scale) {
-  const Attention attention(query, key, value, bias, causal, scale);
-  Value weights = attention.exponentials;
   Value seed = full({DType::Long, {0}}, 0);
   Value offset = seed;
+  std::optional<Random> random;
   if (dropout > 0) {
-    const Random random;
-    weights = dropped(weights, random, dropout);
-    seed = bitcast(random.seed(), DType::Long);
-    offset = bitcast(random.offset(), DType::Long);
+    random.emplace();
+    seed = bitcast(random->seed(), DType::Long);
+    offset = bitcast(random->offset(), DType::Long);
   }
+  if (const Blockwise blocks{query, key, value, bias, dropout, causal, scale}; blocks.applies()) {
+    const Values results = blocks.call("attention", seed, offset, {});
+    const int64_t rows = query.size(2);
+    return {like(narrow(results[0], 2, 0, rows), query), narrow(results[1], 2, 0, rows), {}, {}, seed, offset, {}};
+  }
+  const Attention attention(query, key, value, bias, causal, scale);
+  const Value weights = random ? dropped(attention.exponentials, *random, dropout) : attention.exponentials;
   const Value output = attention.per_total(attention.contract(weights, attention.v, 3, 2));
   return {like(output, query), attention.peak + log(attention.total), {}, {}, seed, offset, {}};
 }
 
 Outputs attend_backward(Tensor output_grad, Tensor query, Tensor key, Tensor value, Tensor bias, const Dims& wanted,
-                        Tensor output, Tensor /*logsumexp*/, Ignored, Ignored, Ignored, Ignored, double dropout,
+                        Tensor output, Tensor logsumexp, Ignored, Ignored, Ignored, Ignored, double dropout,
                         bool causal, Tensor seed, Tensor offset, std::optional<double> scale) {
+  TORCH_CHECK(!wanted[3] || !bias.defined(), "expected a mask that needs no gradient");
+  if (const Blockwise blocks{query, key, value, bias, dropout, causal, scale}; blocks.applies()) {
+    const Values grads = blocks.call("attention_backward", seed.value(), offset.value(),
+                                     {output.value(), logsumexp.value(), output_grad.value()});
+    const auto cropped = [](Value grad, Tensor x) { return like(narrow(grad, 2, 0, x.size(2)), x); };
+    return {cropped(grads[0], query), cropped(grads[1], key), cropped(grads[2], value), Output()};
+  }
   const Attention attention(query, key, value, bias, causal, scale);
   Value grad = output_grad.value();
   Value exponentials = attention.exponentials;
@@ -121,16 +182,22 @@ Outputs attend_backward(Tensor output_grad, Tensor query, Tensor key, Tensor val
     if (heads.shape() == x.shape()) return like(heads, x);
     return like(sum(reshape(heads, {x.size(0), x.size(1), heads.size(1) / x.size(1), x.size(2), x.size(3)}), {2}), x);
   };
-  Outputs grads{like(attention.contract(product_grad, attention.k, 3, 2), query),
-                shared(attention.contract(product_grad, attention.q, 2, 2), key),
-                shared(attention.contract(applied, grad, 2, 2), value), Output()};
-  TORCH_CHECK(!wanted[3] || !bias.defined(), "expected a mask that needs no gradient");
-  return grads;
+  return {like(attention.contract(product_grad, attention.k, 3, 2), query),
+          shared(attention.contract(product_grad, attention.q, 2, 2), key),
+          shared(attention.contract(applied, grad, 2, 2), value), Output()};
+}
+
+// What dropout makes of the elements `x` of a larger array, which are at `places` in it.
+Value dropped_at(Tensor x, Tensor places, Tensor seed, Tensor offset, double probability) {
+  Random random({bitcast(seed.value(), DType::UInt64), bitcast(offset.value(), DType::UInt64)});
+  random.restrict_to(places.value());
+  return dropped(x.value(), random, probability);
 }
 
 const Family kFamily{[] {
   op("_scaled_dot_product_fused_attention_overrideable", attend);
   op("_scaled_dot_product_fused_attention_overrideable_backward", attend_backward);
+  own_op("dropped_at(Tensor x, Tensor places, Tensor seed, Tensor offset, float probability) -> Tensor", dropped_at);
 }};
 
 }  // namespace

@@ -213,6 +213,11 @@ Value softmax(Value x, int64_t dim) {
   return weights / spread(sum(weights, {dim}), x.shape(), {dim});
 }
 
+Value lerp(Value start, Value end, Value weight) {
+  const Value is_near_start = abs(weight) < 0.5;
+  return select(is_near_start, start, end) + select(is_near_start, weight, weight - 1) * (end - start);
+}
+
 Value matmul(Value a, Value b) {
   const Dims batch = range(a.rank() - 2);
   return dot(a, b, {batch, batch, {a.rank() - 1}, {a.rank() - 2}}, wide_type(a.dtype()), precision_for(a.dtype()));

@@ -90,6 +90,7 @@ Value conjugate(Value x);
 Value clamp(Value x, const Term& low, const Term& high);
 Value sign_bit(Value x);
 Value copy_sign(Value x, Value sign);
+Value lerp(Value start, Value end, Value weight);
 Value log_add_exp(Value a, Value b);
 Value softmax(Value x, int64_t dim);
 
@@ -102,6 +103,9 @@ class Random {
   Random() : Random(Context::current().draw()) {}
   explicit Random(std::pair<Value, Value> state) : seed_(state.first), offset_(state.second) {}
 
+  // Has the next draws give only these elements of a larger one, by their row-major numbers.
+  void restrict_to(Value places) { places_ = places; }
+
   Value bits(const Type& type);
   Value uniform(const Type& type);  // In [0, 1), with as many random bits as the type's precision.
   Value normal(const Type& type);
@@ -113,6 +117,7 @@ class Random {
  private:
   Value seed_;
   Value offset_;
+  Value places_;
   uint64_t draws_ = 0;
 };
 

@@ -1,5 +1,8 @@
 #include "lower/geometry.h"
 
+#include <c10/util/Exception.h>
+#include <c10/util/safe_numerics.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -10,9 +13,11 @@ using ir::Dims;
 Dims strides_in_order(const Dims& shape, const Dims& order) {
   Dims strides(shape.size());
   int64_t stride = 1;
+  bool has_overflowed = false;
   for (const int64_t dim : std::views::reverse(order)) {
+    TORCH_CHECK(!has_overflowed, "Stride calculation overflowed with sizes=", c10::IntArrayRef(shape));
     strides[dim] = stride;
-    stride *= std::max<int64_t>(shape[dim], 1);
+    has_overflowed = c10::mul_overflows(stride, std::max<int64_t>(shape[dim], 1), &stride);
   }
   return strides;
 }

@@ -188,7 +188,8 @@ Value nonzero_static(Tensor x, int64_t length, int64_t filler) {
   const Value ranks = select(selected, cumsum(selected.to(places.dtype()), 0) - 1, -1);
   const Value found = put_rows(full({places.dtype(), {length}}, -1), 0, ranks, places, second);
   const Dims strides = Geometry::contiguous(x.type()).strides;
-  Values columns{full({DType::Long, {length, 0}}, 0)};
+  if (x.rank() == 0) return full({DType::Long, {length, 0}}, 0);
+  Values columns;
   for (int64_t dim = 0; dim < x.rank(); ++dim) {
     const Value coordinate = found / size(strides[dim], found.dtype()) % size(x.size(dim), found.dtype());
     columns.push_back(unsqueeze(select(found < 0, filler, coordinate.to(DType::Long)), 1));

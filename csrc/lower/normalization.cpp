@@ -75,8 +75,14 @@ Outputs layer_norm_backward(Value grad, Tensor x, const Dims& shape, Value cente
           if_wanted(wanted[1], sum(grad * standard, rows), dtype), if_wanted(wanted[2], sum(grad, rows), dtype)};
 }
 
+// PyTorch has checked `shape`, and passes a symbolic size in it as rubbish. Only its length can be trusted.
+Dims rms_dims(Tensor x, const Dims& shape, Tensor weight) {
+  const int64_t first = x.rank() - std::ssize(shape);
+  return trailing_dims(x, first < 0 ? shape : take(x.shape(), range(first, x.rank())), {weight});
+}
+
 Outputs rms_norm(Tensor x, const Dims& shape, Tensor weight, std::optional<double> epsilon) {
-  const Dims dims = trailing_dims(x, shape, {weight});
+  const Dims dims = rms_dims(x, shape, weight);
   TORCH_CHECK_NOT_IMPLEMENTED(is_inexact(x.dtype()), "expected a floating-point or complex tensor, got ", x.dtype());
   const Value wide = x.wide();
   const double tiny = c10::toRealValueType(x.dtype()) == DType::Double ? std::numeric_limits<double>::epsilon()
@@ -87,7 +93,7 @@ Outputs rms_norm(Tensor x, const Dims& shape, Tensor weight, std::optional<doubl
 }
 
 Outputs rms_norm_backward(Value grad, Tensor x, const Dims& shape, Value scale, Tensor weight, const Dims& wanted) {
-  const Dims dims = trailing_dims(x, shape, {weight});
+  const Dims dims = rms_dims(x, shape, weight);
   const Dims rows = range(dims[0]);
   const Value factor = conjugate(spread(scale, x.shape(), dims));
   const Value standard = conjugate(x.wide()) * factor;

@@ -1,4 +1,6 @@
-// The fused optimizers and gradient scaling. Every hyperparameter is data.
+// Optimizers' steps and gradient scaling. Every hyperparameter is data.
+#include <map>
+
 #include "lower/common.h"
 
 namespace torchtpu::lower {
@@ -78,6 +80,35 @@ void adam(const Tensors& parameters, const Tensors& grads, const Tensors& means,
   }
 }
 
+// What the foreach ops of torch.optim.Adam compute, with a rounding to the parameter's type after each of them.
+void adam_as_foreach(const Tensors& parameters, const Tensors& grads, const Tensors& means, const Tensors& squares,
+                     const Tensors& peaks, const Numbers& step_sizes, const Numbers& corrections, Tensor shrinkage,
+                     Tensor penalty, Tensor rest1, Tensor beta2, Tensor rest2, Tensor epsilon, bool maximize) {
+  expect_lists(parameters.size(), {grads, means, squares, peaks.empty() ? means : peaks, step_sizes, corrections});
+  std::map<std::pair<const Tensor*, DType>, Value> slots;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const Update update(parameters[i], grads[i], maximize, {}, {});
+    const DType wide = update.weight.dtype();
+    const auto rounded = [&](Value x) { return x.to(parameters[i].dtype()).to(wide); };
+    const auto number = [&](const Tensor& x) {
+      Value& slot = slots[{&x, wide}];
+      return slot.defined() ? slot : slot = x.checked(wide);
+    };
+    const Value weight = shrinkage.defined() ? rounded(update.weight * number(shrinkage)) : update.weight;
+    const Value grad = penalty.defined() ? rounded(update.grad + weight * number(penalty)) : update.grad;
+    const Value mean = rounded(lerp(update.state(means[i]), grad, number(rest1)));
+    Value square = rounded(rounded(update.state(squares[i]) * number(beta2)) + grad * number(rest2) * grad);
+    means[i].assign(mean);
+    squares[i].assign(square);
+    if (!peaks.empty()) {
+      square = maximum(update.state(peaks[i]), square);
+      peaks[i].assign(square);
+    }
+    const Value denominator = rounded(rounded(rounded(sqrt(square)) / number(corrections[i])) + number(epsilon));
+    parameters[i].assign(weight + mean * number(step_sizes[i]) / denominator);
+  }
+}
+
 void sgd(const Tensors& parameters, const Tensors& grads, const Tensors& velocities, Tensor decay, Tensor momentum,
          Tensor rate, Tensor dampening, bool nesterov, bool maximize, bool is_first_step, Tensor scale,
          Tensor found_infinity) {
@@ -131,6 +162,11 @@ Value update_scale(Value scale, Tensor tracker, Tensor found_infinity, Value gro
 const Family kFamily{[] {
   op("_fused_adam_", adam<false>);
   op("_fused_adamw_", adam<true>);
+  own_op(
+      "adam_(Tensor(a!)[] parameters, Tensor[] grads, Tensor(b!)[] means, Tensor(c!)[] squares, Tensor(d!)[] peaks, "
+      "Scalar[] step_sizes, Scalar[] corrections, Scalar? shrinkage, Scalar? penalty, Scalar rest1, Scalar beta2, "
+      "Scalar rest2, Scalar epsilon, bool maximize) -> ()",
+      adam_as_foreach);
   op("_fused_sgd_", sgd);
   op("_fused_adagrad_", adagrad);
   op("_amp_foreach_non_finite_check_and_unscale_", unscale);

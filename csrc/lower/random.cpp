@@ -1,4 +1,6 @@
 // Random numbers. The seed and the offset are data, and each op owns the whole Philox counter below its offset.
+#include <array>
+
 #include "lower/common.h"
 
 namespace torchtpu::lower {
@@ -14,11 +16,38 @@ int64_t precision_bits(DType dtype) {
   }
 }
 
+// Philox4x32-10. XLA's own interleaves the four words through an array that a TPU pads 32 times, and nothing fuses
+// with it. Here each element runs the rounds for itself.
+std::array<Value, 4> philox(std::array<Value, 4> counter, Value seed) {
+  const auto halves = [](Value x) { return std::array{x.to(DType::UInt32), (x >> 32).to(DType::UInt32)}; };
+  std::array<Value, 2> key = halves(seed);
+  for (int round = 0; round < 10; ++round) {
+    const auto [low0, high0] = halves(counter[0].to(DType::UInt64) * 0xD2511F53L);
+    const auto [low1, high1] = halves(counter[2].to(DType::UInt64) * 0xCD9E8D57L);
+    counter = {high1 ^ counter[1] ^ key[0], low1, high0 ^ counter[3] ^ key[1], low0};
+    key = {key[0] + 0x9E3779B9L, key[1] + 0xBB67AE85L};
+  }
+  return counter;
+}
+
 }  // namespace
 
 Value Random::bits(const Type& type) {
-  const Value start = constant(DType::UInt64, Scalar(draws_++ << 48));
-  return random_bits(concatenate({flatten(seed_), flatten(start), flatten(offset_)}, 0), type);
+  if (type.numel() == 0) return full(type, 0);
+  const DType counted = places_.defined() || type.numel() >> 32 ? DType::UInt64 : DType::UInt32;
+  Value place = places_.defined() ? places_.to(counted) : full({counted, type.shape}, 0);
+  for (int64_t dim = 0; !places_.defined() && dim < type.rank(); ++dim) {
+    place = place * size(type.shape[dim], counted) + iota({counted, type.shape}, dim);
+  }
+  const bool is_wide = type.dtype == DType::UInt64;
+  const Value block = place >> (is_wide ? 1 : 2);
+  Value draw = constant(DType::UInt32, Scalar(draws_++ << 16));
+  if (counted == DType::UInt64) draw = draw + (block >> 32).to(DType::UInt32);
+  const auto [a, b, c, d] =
+      philox({block.to(DType::UInt32), draw, offset_.to(DType::UInt32), (offset_ >> 32).to(DType::UInt32)}, seed_);
+  const Value is_even = (place & 1) == 0;
+  if (!is_wide) return select((place & 2) == 0, select(is_even, a, b), select(is_even, c, d));
+  return select(is_even, a, c).to(DType::UInt64) | select(is_even, b, d).to(DType::UInt64) << 32;
 }
 
 Value Random::uniform(const Type& type) {
@@ -36,7 +65,7 @@ Value Random::normal(const Type& type) {
 }
 
 Value Random::bernoulli(Value probability, const Dims& shape) {
-  return uniform({probability.dtype(), shape}) < broadcast(probability, shape);
+  return barrier({uniform({probability.dtype(), shape}) < broadcast(probability, shape)})[0];
 }
 
 namespace {

@@ -27,4 +27,9 @@ const std::deque<Rule>& rules() {
   return complete;
 }
 
+Writer& writer() {
+  static auto& instance = *new Writer;
+  return instance;
+}
+
 }  // namespace torchtpu::lower

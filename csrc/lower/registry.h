@@ -2,6 +2,7 @@
 //
 //   Value, Tensor, Tensors   operands. A number taken this way is data, so a new value needs no new program.
 //                            A Value arrives in the type that the op computes in. None arrives undefined.
+//   Numbers                  a list of numbers that are data.
 //   Scalar, double, int64_t, bool, DType, Dims, std::string, and std::optional of these
 //                            constants: each distinct value gets its own Function.
 //   Ignored                  an argument that does not affect the result.
@@ -16,6 +17,7 @@
 namespace torchtpu::lower {
 
 struct Ignored {};
+struct Numbers : Tensors {};
 
 struct Rule {
   // Names, apart by spaces. "add" stands for each overload with as many arguments as the lowering has parameters;
@@ -44,6 +46,10 @@ template <class T>
 constexpr bool kIsOptional<std::optional<T>> = true;
 
 template <class T>
+constexpr bool kTakesNumbersAsData =
+    std::is_same_v<T, ir::Value> || std::is_same_v<T, Tensor> || std::is_same_v<T, const Numbers&>;
+
+template <class T>
 T unpack(const Argument& argument) {
   const bool is_none = std::holds_alternative<std::monostate>(argument);
   if constexpr (std::is_same_v<T, Ignored>) {
@@ -52,8 +58,8 @@ T unpack(const Argument& argument) {
     return is_none ? T() : T(unpack<typename T::value_type>(argument));
   } else if constexpr (std::is_same_v<T, ir::Value>) {
     return is_none ? T() : std::get<Tensor>(argument).promoted();
-  } else if constexpr (std::is_same_v<T, Tensors>) {
-    return std::holds_alternative<Tensors>(argument) ? std::get<Tensors>(argument) : T();
+  } else if constexpr (std::is_base_of_v<Tensors, T>) {
+    return std::holds_alternative<Tensors>(argument) ? T{std::get<Tensors>(argument)} : T();
   } else if constexpr (std::is_enum_v<T>) {
     return static_cast<T>(std::get<c10::Scalar>(argument).toLong());
   } else if constexpr (std::is_arithmetic_v<T>) {
@@ -77,9 +83,7 @@ Rule make_rule(const std::string& ops, Result (*lowering)(Parameters...)) {
       return {std::apply(lowering, unpacked)};
     }
   };
-  return {.ops = ops,
-          .is_operand = {(std::is_same_v<Parameters, ir::Value> || std::is_same_v<Parameters, Tensor>)...},
-          .lower = lower};
+  return {.ops = ops, .is_operand = {kTakesNumbersAsData<Parameters>...}, .lower = lower};
 }
 
 }  // namespace detail
@@ -106,6 +110,11 @@ Rule& own_op(const std::string& schema, Lowering lowering) {
   rule.schema = schema;
   return rule;
 }
+
+// Gives the Function of a form that is written in terms of ATen ops, by its name, its numbers and its operands' types.
+using Writer =
+    std::function<ir::FunctionPtr(const std::string&, const std::vector<double>&, const std::vector<ir::Type>&)>;
+Writer& writer();
 
 // Each file registers its lowerings in the function that it gives to one Family. They run at the device's first use.
 struct Family {

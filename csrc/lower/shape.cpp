@@ -14,6 +14,23 @@ Value cat(const Tensors& tensors, int64_t dim) {
   return parts.empty() ? full(expected().type(), 0) : concatenate(parts, wrap_dim(dim, parts[0].rank()));
 }
 
+// One concatenation, where PyTorch's own kernel makes an op for each chunk, and so for each rank.
+Value chunk_cat(const Tensors& tensors, int64_t dim, int64_t chunks) {
+  TORCH_CHECK(!tensors.empty() && chunks > 0, "expected at least one tensor and one chunk");
+  dim = wrap_dim(dim, tensors[0].rank());
+  Values parts;
+  for (const Tensor& x : tensors) {
+    expect_same_dtype(x, tensors[0]);
+    TORCH_CHECK(x.numel() > 0 && x.rank() > dim && take(x.shape(), range(dim)) == take(tensors[0].shape(), range(dim)),
+                "expected tensors with elements, whose sizes agree before dimension ", dim, ", got ", x.shape());
+    const Dims none(x.rank(), 0);
+    const Value padded = pad(x.value(), 0, none, with(none, dim, (chunks - x.size(dim) % chunks) % chunks));
+    const Dims rows = join(take(x.shape(), range(dim)), {chunks});
+    parts.push_back(reshape(padded, join(rows, {padded.numel() / product(rows)})));
+  }
+  return concatenate(parts, dim + 1);
+}
+
 Output flip(Tensor x, const Dims& dims) {
   return {reverse(x.value(), dims.empty() ? dims : wrap_dims(dims, x.rank())), x.geometry().dense_strides()};
 }
@@ -73,6 +90,7 @@ Value triangle(Tensor x, Tensor diagonal) {
 
 const Family kFamily{[] {
   op("cat", cat).casts_to_out = true;
+  op("_chunk_cat", chunk_cat).casts_to_out = true;
   op("flip", flip);
   op("roll", roll);
   op("constant_pad_nd", constant_pad);

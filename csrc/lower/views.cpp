@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/long_rows.h"
 #include "ir/ops.h"
 
 namespace torchtpu::lower {
@@ -16,6 +17,10 @@ Value flat(Value x) { return reshape(x, {x.numel()}); }
 // Row-major `x` with a last dimension of `group` elements. Elements that fill no group are dropped.
 Value grouped(Value x, int64_t group) {
   if (x.rank() > 0 && x.size(-1) == group) return x;
+  // A TPU would pad each of the many short rows of the flat form to a whole tile.
+  if (x.rank() > 0 && x.size(-1) % group == 0) {
+    return reshape(x, join(take(x.shape(), range(x.rank() - 1)), {x.size(-1) / group, group}));
+  }
   const int64_t count = x.numel() / group;
   return reshape(slice(flat(x), {0}, {count * group}), {count, group});
 }
@@ -97,7 +102,16 @@ bool ViewPlan::fit(const Dims& counts, const Dims& strides) {
   }
   if (outer > 1 || box_.empty()) add(1, 1, 1);
   if (base_.dtype == view_.dtype) split_at_base_dimensions();
+  if (base_.sizes.size() == 1 && box_.size() == 2) fold_long_row();
   return true;
+}
+
+void ViewPlan::fold_long_row() {
+  const Axis row = box_.back();
+  const int64_t width = std::gcd(std::gcd(row.size, kLanes), std::gcd(row.start, row.count));
+  if (row.size < kLongRow || row.stride != 1 || row.step != 1 || width == 1) return;
+  box_.back() = {width, row.size / width, row.start / width, row.count / width};
+  box_.push_back({1, width, 0, width});
 }
 
 // A reshape that merges minor dimensions is a real copy on a TPU, so keep the base's where the window allows it.

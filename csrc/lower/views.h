@@ -35,6 +35,7 @@ class ViewPlan {
   int64_t base_numel() const { return base_.bytes() / ir::item_size(view_.dtype); }
   bool fit(const ir::Dims& counts, const ir::Dims& strides);
   void split_at_base_dimensions();
+  void fold_long_row();
   ir::Dims each(int64_t Axis::* field) const;
   ir::Dims extents() const;
   ir::Value offset_slot() const;

@@ -36,6 +36,13 @@ class Api {
     return args;
   }
 
+  // Null if the plugin lacks it.
+  const PJRT_Extension_Base* extension(PJRT_Extension_Type type) const {
+    const PJRT_Extension_Base* found = table_->extension_start;
+    while (found && found->type != type) found = found->next;
+    return found;
+  }
+
   // Destroys `error` and raises it, unless it is null.
   void raise(PJRT_Error* error) const;
 

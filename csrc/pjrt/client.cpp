@@ -1,5 +1,7 @@
 #include "pjrt/client.h"
 
+#include <atomic>
+#include <cstring>
 #include <memory>
 
 #include "pjrt/compile_options.h"
@@ -31,9 +33,11 @@ void Event::on_ready(std::function<void()> callback) const {
   struct Waiter {
     const Api& api;
     std::function<void()> callback;
+    std::atomic_flag is_whole{};  // The plugin orders its hand-over too, but a sanitizer cannot see that.
   };
   const auto wake = [](PJRT_Error* error, void* pointer) {
     const std::unique_ptr<Waiter> waiter(static_cast<Waiter*>(pointer));
+    std::ignore = waiter->is_whole.test(std::memory_order_acquire);
     try {
       waiter->api.raise(error);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): await() reports it.
@@ -41,6 +45,7 @@ void Event::on_ready(std::function<void()> callback) const {
     waiter->callback();
   };
   auto waiter = std::make_unique<Waiter>(api(), std::move(callback));
+  waiter->is_whole.test_and_set(std::memory_order_release);
   api().call(&PJRT_Api::PJRT_Event_OnReady, {.event = get(), .callback = wake, .user_arg = waiter.get()});
   std::ignore = waiter.release();
 }
@@ -57,6 +62,16 @@ Event Buffer::download(std::span<std::byte> host, size_t rank) const {
   const auto args = api().call(&PJRT_Api::PJRT_Buffer_ToHostBuffer,
                                {.src = get(), .host_layout = &layout, .dst = host.data(), .dst_size = host.size()});
   return {api(), args.event};
+}
+
+void Buffer::read(std::span<std::byte> host, size_t rank) const {
+  constexpr size_t kSmall = 1 << 10;
+  if (rank > 1 || host.size() > kSmall || !api().call(&PJRT_Api::PJRT_Buffer_IsOnCpu, {.buffer = get()}).is_on_cpu) {
+    return download(host, rank).await();
+  }
+  Event(api(), api().call(&PJRT_Api::PJRT_Buffer_ReadyEvent, {.buffer = get()}).event).await();
+  const auto place = api().call(&PJRT_Api::PJRT_Buffer_OpaqueDeviceMemoryDataPointer, {.buffer = get()});
+  std::memcpy(host.data(), place.device_memory_ptr, host.size());
 }
 
 Buffer Buffer::copy_to(PJRT_Device* device) const {
@@ -150,6 +165,11 @@ std::string Client::device_kind(PJRT_Device* device) const {
   return kind_of(api_, api_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description);
 }
 
+int64_t Client::device_id(PJRT_Device* device) const {
+  auto* description = api_.call(&PJRT_Api::PJRT_Device_GetDescription, {.device = device}).device_description;
+  return api_.call(&PJRT_Api::PJRT_DeviceDescription_Id, {.device_description = description}).id;
+}
+
 std::map<std::string, int64_t> Client::memory_stats(PJRT_Device* device) const {
   PJRT_Device_MemoryStats_Args stats{.device = device};
   try {
@@ -185,7 +205,7 @@ Buffer Client::upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type ty
 
 Executable Client::compile(std::string_view program) const {
   const PJRT_Program code = as_program(program);
-  const std::string options = compile_options(is_cpu_);
+  const std::string options = compile_options(is_cpu_, program, device_kind(devices()[0]));
   const auto args = api_.call(
       &PJRT_Api::PJRT_Client_Compile,
       {.client = client_, .program = &code, .compile_options = options.data(), .compile_options_size = options.size()});
@@ -222,7 +242,7 @@ std::string Topology::device_kind() const {
 
 Binary Topology::compile(std::string_view program) const {
   const PJRT_Program code = as_program(program);
-  const std::string options = compile_options(/*for_cpu=*/false);
+  const std::string options = compile_options(/*for_cpu=*/false, program, device_kind());
   const auto args = api().call(
       &PJRT_Api::PJRT_Compile,
       {.topology = get(), .program = &code, .compile_options = options.data(), .compile_options_size = options.size()});

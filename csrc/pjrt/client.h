@@ -28,6 +28,8 @@ class Buffer : public Handle<PJRT_Buffer> {
 
   // Starts a row-major copy into `host`, which must stay valid until the event is ready.
   Event download(std::span<std::byte> host, size_t rank) const;
+  // The same, but it waits. A small buffer in the host's own memory is copied without waking a thread of the plugin.
+  void read(std::span<std::byte> host, size_t rank) const;
   Buffer copy_to(PJRT_Device* device) const;
 };
 
@@ -69,7 +71,15 @@ class Client {
  public:
   Client(const Api& api, const std::map<std::string, int64_t>& options);
 
+  const Api& api() const { return api_; }
   const std::vector<PJRT_Device*>& devices() const { return devices_; }
+
+  // Lists the only device `count` times, so that a process that owns one chip can call it by its local rank.
+  void repeat_device(size_t count) {
+    if (devices_.size() == 1) devices_.resize(count, devices_[0]);
+  }
+
+  int64_t device_id(PJRT_Device* device) const;  // Within the whole slice.
   std::string platform_name() const;
   std::string device_kind(PJRT_Device* device) const;
 
@@ -80,7 +90,7 @@ class Client {
   Buffer upload(PJRT_Device* device, const void* data, PJRT_Buffer_Type type, std::span<const int64_t> shape,
                 std::span<const int64_t> byte_strides) const;
 
-  // Compiles StableHLO text into an executable that runs on any one device.
+  // Compiles StableHLO text, for the devices that `compile_options` finds in it.
   Executable compile(std::string_view program) const;
   Executable load(std::string_view serialized) const;
 
@@ -96,7 +106,7 @@ class Topology : public Handle<PJRT_TopologyDescription> {
  public:
   Topology(const Api& api, std::string_view name, const std::string& chip_config);  // The last may be empty.
   std::string device_kind() const;
-  Binary compile(std::string_view program) const;  // As Client::compile does, for any one device.
+  Binary compile(std::string_view program) const;  // As Client::compile does.
 };
 
 }  // namespace torchtpu::pjrt

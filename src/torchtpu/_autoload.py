@@ -41,8 +41,10 @@ def install() -> None:
     _installed = True
     torch.utils.rename_privateuse1_backend("tpu")
 
-    from torchtpu import _startup, tpu
+    from torchtpu import _startup, integrations, tpu
 
     _startup.prepare()
     torch._register_device_module("tpu", tpu)
+    sys.modules.update({"torch.tpu.ops": tpu.ops, "torch.tpu.pallas": tpu.pallas})
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    integrations.install()

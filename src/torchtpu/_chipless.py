@@ -1,17 +1,47 @@
 """libtpu's compiler, for chips that are not there."""
 
 import functools
+import re
 
 from torchtpu import _C, _cache, _chips, _platform
 
+_FEWEST_CHIPS = 4  # That libtpu describes.
+_DEVICES = re.compile(r'\A(.*torchtpu\.devices = ")([\d,]+)')
+
+rehearsed: _chips.Target | None = None  # What kernels are lowered for, during a rehearsal.
+
 
 @functools.cache
-def topology(generation: _chips.Generation) -> _C.Topology:
+def topology(generation: _chips.Generation, chips: int = _FEWEST_CHIPS) -> _C.Topology:
     if not _platform.libtpu():
         raise RuntimeError("compiling for a TPU needs libtpu, though no chip: install torchtpu's extra [tpu]")
     _platform.prepare_libtpu()
     # A live v4 joins its two cores into one device, and its description does so only if asked.
-    return _C.Topology(_platform.libtpu(), generation.topology, "megacore" if generation.name == "v4" else "")
+    grid = "x".join(map(str, _chips.Target(generation, max(chips, _FEWEST_CHIPS)).shape))
+    return _C.Topology(_platform.libtpu(), f"{generation.family}:{grid}", "megacore" if generation.name == "v4" else "")
+
+
+def placed(target: _chips.Target, program: str) -> str:
+    """A rehearsed program names the ranks that it links. A live one names their devices."""
+
+    def place(listed: re.Match[str]) -> str:
+        ranks = [int(rank) for rank in listed[2].split(",")]
+        if max(ranks) >= target.devices:
+            raise RuntimeError(f"the script uses rank {max(ranks)}, but {target.name} has {target.devices} devices")
+        return listed[1] + ",".join(str(target.device_of(rank)) for rank in ranks)
+
+    return _DEVICES.sub(place, program)
+
+
+def compile_for(target: _chips.Target, program: str) -> _C.Binary:
+    """A program without collectives is the same on any slice of its generation."""
+    return topology(target.generation, target.chips if _DEVICES.match(program) else _FEWEST_CHIPS).compile(program)
+
+
+def is_too_large(error: RuntimeError) -> bool:
+    """Whether the compiler ran out of HBM. A kernel that overflows the core's own memory is a fault of that kernel."""
+    lacks_memory = re.search("RESOURCE_EXHAUSTED|out of memory|would exceed memory|exceeds available", str(error), re.I)
+    return bool(lacks_memory) and not re.search(r"\b[vs]mem\b", str(error).partition("\n")[0], re.I)
 
 
 def describe_compiler(generation: _chips.Generation) -> _cache.Compiler:

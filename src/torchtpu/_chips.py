@@ -1,5 +1,6 @@
 """What is published about each generation of TPU, and Google Cloud's names for slices of them."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -13,7 +14,8 @@ class Generation:
     name: str
     kinds: tuple[str, ...]  # What libtpu calls it.
     pci_device: str
-    topology: str  # The smallest that libtpu describes without a chip.
+    family: str  # What libtpu calls its topologies.
+    axes: int  # Of the grid that a slice's chips form.
     cores_per_chip: int  # Google Cloud counts these in a slice's name.
     devices_per_chip: int
     most_chips: int
@@ -22,34 +24,25 @@ class Generation:
     bf16_flops: float
     hertz: float
     matrix_unit: int
+    link_bytes_per_second: float  # What a device can send over all its links together.
 
 
+# fmt: off
 GENERATIONS = (
-    Generation("v4", ("TPU v4",), "0x005e", "v4:2x2x1", 2, 1, 4096, int(30.75 * GIB), 1.23e12, 275e12, 1.05e9, 128),
-    Generation(
-        "v5e", ("TPU v5 lite", "TPU v5e"), "0x0063", "v5e:2x2", 1, 1, 256, int(15.75 * GIB), 0.82e12, 197e12, 1.5e9, 128
-    ),
-    Generation(
-        "v5p", ("TPU v5", "TPU v5p"), "0x0062", "v5p:2x2x1", 2, 1, 8960, int(95.73 * GIB), 2.77e12, 459e12, 1.75e9, 128
-    ),
-    Generation(
-        "v6e",
-        ("TPU v6 lite", "TPU v6e"),
-        "0x006f",
-        "v6e:2x2",
-        1,
-        1,
-        256,
-        int(31.24 * GIB),
-        1.64e12,
-        918e12,
-        1.75e9,
-        256,
-    ),
-    Generation(
-        "v7", ("TPU7x", "TPU7"), "0x0076", "tpu7x:2x2x1", 2, 2, 9216, int(94.74 * GIB), 3.69e12, 1153e12, 2.2e9, 256
-    ),
+    Generation("v4", ("TPU v4",), "0x005e", "v4", 3, 2, 1, 4096,
+               int(30.75 * GIB), 1.23e12, 275e12, 1.05e9, 128, 300e9),
+    Generation("v5e", ("TPU v5 lite", "TPU v5e"), "0x0063", "v5e", 2, 1, 1, 256,
+               int(15.75 * GIB), 0.82e12, 197e12, 1.5e9, 128, 200e9),
+    Generation("v5p", ("TPU v5", "TPU v5p"), "0x0062", "v5p", 3, 2, 1, 8960,
+               int(95.73 * GIB), 2.77e12, 459e12, 1.75e9, 128, 600e9),
+    Generation("v6e", ("TPU v6 lite", "TPU v6e"), "0x006f", "v6e", 2, 1, 1, 256,
+               int(31.24 * GIB), 1.64e12, 918e12, 1.75e9, 256, 400e9),
+    Generation("v7", ("TPU7x", "TPU7"), "0x0076", "tpu7x", 3, 2, 2, 9216,
+               int(94.74 * GIB), 3.69e12, 1153e12, 2.2e9, 256, 300e9),
 )
+# fmt: on
+
+_CUBE = 64  # Larger three-dimensional slices are made of cubes of this many chips.
 
 _SPELLINGS = {"v5litepod": "v5e", "v5lite": "v5e", "trillium": "v6e", "tpu7x": "v7", "v7x": "v7", "ironwood": "v7"}
 
@@ -66,6 +59,43 @@ class Target:
     @property
     def name(self) -> str:
         return f"{self.generation.name}-{self.chips * self.generation.cores_per_chip}"
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.generation.devices_per_chip
+
+    @property
+    def devices_per_host(self) -> int:
+        is_one_host = self.generation.axes == 2 and self.chips <= 8
+        return self.devices if is_one_host else min(self.chips, 4) * self.generation.devices_per_chip
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The grid of the smallest slice that holds it, as close to a cube as Google Cloud offers."""
+        if self.generation.axes == 3 and self.chips > _CUBE // 2:
+            cubes = -(-self.chips // _CUBE)
+            sides = [side for side in range(1, cubes + 1) if cubes % side == 0]
+            boxes = [sorted((a, b, cubes // a // b)) for a in sides for b in sides if cubes // a % b == 0]
+            return tuple(4 * side for side in min(boxes, key=sum))
+        axes, doublings = self.generation.axes, (self.chips - 1).bit_length()
+        grid = [2 ** ((doublings + axis) // axes) for axis in range(axes)]
+        return tuple(sorted(grid, reverse=self.chips <= 4))
+
+    def device_of(self, rank: int) -> int:
+        """Ranks go host by host, and a host's chips are a square of four. libtpu numbers along the whole grid."""
+        width = max(self.shape[0], 2)
+        chip, core = divmod(rank, self.generation.devices_per_chip)
+        band, host, row, column = chip // (2 * width), chip % (2 * width) // 4, chip % 4 // 2, chip % 2
+        return ((2 * band + row) * width + 2 * host + column) * self.generation.devices_per_chip + core
+
+    @property
+    def shape_chips(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def wraps_around(self) -> bool:
+        """Whether its links form rings, which carry twice as much as lines do."""
+        return self.shape_chips >= (_CUBE if self.generation.axes == 3 else self.generation.most_chips)
 
 
 def parse_target(name: str) -> Target:

@@ -6,10 +6,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchtpu import _chips, _environment
+from torchtpu import _chips, _environment, _slices
 
 _GOOGLE = "0x1ae0"
-_CHIPS = {generation.pci_device for generation in _chips.GENERATIONS}
+_CHIPS = {generation.pci_device: generation for generation in _chips.GENERATIONS}
 _MOST_DEVICES = 127
 
 
@@ -20,17 +20,32 @@ class Platform:
     device_count: int | None = None  # None if only the plugin can tell.
     problem: str = ""  # The error that using the device gives.
     announcement: str = ""
+    repeats_device: bool = False  # A rank owns one chip, which answers to every local rank's index.
+
+
+_BUS = Path("/sys/bus/pci/devices")
 
 
 @functools.cache
-def count_chips(bus: Path = Path("/sys/bus/pci/devices")) -> int:
+def _chips_on(bus: Path) -> list[_chips.Generation]:
     def read(device: Path, name: str) -> str:
         try:
             return (device / name).read_text().strip()
         except OSError:
             return ""
 
-    return sum(read(device, "vendor") == _GOOGLE and read(device, "device") in _CHIPS for device in bus.glob("*"))
+    kinds = (read(device, "device") for device in bus.glob("*") if read(device, "vendor") == _GOOGLE)
+    return [_CHIPS[kind] for kind in kinds if kind in _CHIPS]
+
+
+def count_chips(bus: Path = _BUS) -> int:
+    return len(_chips_on(bus))
+
+
+def claim_chips() -> None:
+    """To be called just before the plugin starts."""
+    if choose().repeats_device:
+        _slices.prepare(_chips_on(_BUS)[0])
 
 
 def _packaged(package: str, library: str) -> str:
@@ -74,7 +89,8 @@ def _tpu() -> Platform:
     if not count_chips():
         return Platform(device_count=1, problem="TORCH_TPU_PLATFORM=tpu, but this machine has no TPU chip")
     problem = "" if libtpu() else "this machine has TPU chips, but libtpu is missing: install torchtpu's extra [tpu]"
-    return Platform(libtpu(), device_count=_visible_chips(), problem=problem)
+    ranks = _slices.local_ranks()
+    return Platform(libtpu(), device_count=ranks or _visible_chips(), problem=problem, repeats_device=ranks > 0)
 
 
 def _cpu(announcement: str) -> Platform:

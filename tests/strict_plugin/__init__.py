@@ -25,11 +25,11 @@ def path():
     return str(built)
 
 
-def fail(name, skipped=0):
-    """Has a later call of the PJRT function `name` fail. Gives whether the failure asked for before came about."""
+def fail(name, skipped=0, count=1):
+    """Has later calls of the PJRT function `name` fail. Gives whether the failure asked for before came about."""
     function = ctypes.CDLL(path()).strict_fail
     function.restype = ctypes.c_bool
-    return function(name.encode(), skipped)
+    return function(name.encode(), skipped, count)
 
 
 def set_cap(size):

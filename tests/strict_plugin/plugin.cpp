@@ -53,6 +53,7 @@ struct State {
   int64_t cap = limit;  // A lower one stands for memory that fragmentation has taken.
   int64_t abandoned = 0;
   std::string failing;
+  int failures_left = 0;
   int failures_ahead = 0;
   bool has_failed = false;
 };
@@ -85,7 +86,7 @@ Args ask(PJRT_Error* (*function)(Args*), Args args) {
 PJRT_Error* injected(const char* name) {
   const auto lock = locked();
   if (state.failing != name || state.failures_ahead-- > 0) return nullptr;
-  state.failing.clear();
+  if (--state.failures_left == 0) state.failing.clear();
   state.has_failed = true;
   return refuse(PJRT_Error_Code_INTERNAL, std::string("a failure was injected into ") + name);
 }
@@ -186,11 +187,13 @@ int64_t extra_bytes(const PJRT_Executable_GetCompiledMemoryStats_Args& stats) {
 }
 
 PJRT_Error* create_client(PJRT_Client_Create_Args* args) {
+  const char* count = std::getenv("TORCH_TPU_CPU_DEVICES");
+  if (!count) count = std::getenv("LOCAL_WORLD_SIZE");
   const PJRT_NamedValue devices{.struct_size = sizeof devices,
                                 .name = "cpu_device_count",
                                 .name_size = std::strlen("cpu_device_count"),
                                 .type = PJRT_NamedValue_kInt64,
-                                .int64_value = 2,
+                                .int64_value = count ? std::max(std::stoi(count), 2) : 2,
                                 .value_size = 1};
   args->create_options = &devices;
   args->num_options = 1;
@@ -392,6 +395,7 @@ void wrap_errors(PJRT_Api& table) {
 }
 
 PJRT_Api make_table() {
+  setenv("TF_CPP_MIN_LOG_LEVEL", "1", /*overwrite=*/0);  // Or it logs the options that we give it.
   void* library = dlopen(CPU_PLUGIN, RTLD_NOW | RTLD_LOCAL);
   real = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"))();
   PJRT_Api table = *real;
@@ -399,6 +403,10 @@ PJRT_Api make_table() {
   table.PJRT_Event_Await = await;
   table.PJRT_Event_Destroy = destroy_event;
   table.PJRT_Buffer_Destroy = destroy_buffer;
+  table.PJRT_Buffer_IsOnCpu = [](PJRT_Buffer_IsOnCpu_Args* args) -> PJRT_Error* {
+    args->is_on_cpu = false;
+    return nullptr;
+  };
   table.PJRT_Executable_Destroy = destroy_executable<&PJRT_Api::PJRT_Executable_Destroy>;
   table.PJRT_LoadedExecutable_Destroy = destroy_executable<&PJRT_Api::PJRT_LoadedExecutable_Destroy>;
 #define FALLIBLE(name, function)             \
@@ -436,11 +444,12 @@ const PJRT_Api* GetPjrtApi() {
   return &table;
 }
 
-// Fails the call of `name` that comes after `skipped` others. Gives whether the last such failure came about.
-bool strict_fail(const char* name, int skipped) {
+// Fails `count` calls of `name`, after `skipped` others. Gives whether the last such failure came about.
+bool strict_fail(const char* name, int skipped, int count) {
   const auto lock = locked();
   state.failing = name;
   state.failures_ahead = skipped;
+  state.failures_left = count;
   return std::exchange(state.has_failed, false);
 }
 

@@ -17,6 +17,8 @@ EVERYTHING = [
     "v5e:float32,bfloat16,int64",
     "values:float16,float64,int32,uint8,bool,complex64",
     "gradients:float32",
+    "compiled:float32",
+    "symbolic:float32",
     "strides:float32",
     "forms:float32",
     "errors:float32",

@@ -99,10 +99,10 @@ def forms(op, dtype, count, seed):
         _compare(op, chosen, into_out)
 
 
-def gradients(op, dtype, count, seed):
+def gradients(op, dtype, count, seed, function=None):
     def differentiate(sample, args, kwargs):
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
-        results = tree_leaves(sample.output_process_fn_grad(op(*args, **kwargs)))
+        results = tree_leaves(sample.output_process_fn_grad((function or op)(*args, **kwargs)))
         results = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
         # Multiples of 1/8, which every dtype holds exactly.
         generator = torch.Generator().manual_seed(seed)
@@ -110,6 +110,20 @@ def gradients(op, dtype, count, seed):
         return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
 
     _compare(op, samples(op, dtype, count, seed, requires_grad=True), differentiate, canonical=False)
+
+
+def compiled(op, dtype, count, seed, dynamic=False):
+    """The values and gradients of torch.compile on the device are those of eager mode on the CPU."""
+
+    def function(*args, **kwargs):
+        is_ours = any("tpu" in str(getattr(leaf, "device", leaf)) for leaf in tree_leaves((args, kwargs)))
+        torch.compiler.reset()
+        # The CPU's side goes through Dynamo too, which refuses a few calls on any device.
+        return torch.compile(lambda: op.op(*args, **kwargs), dynamic=dynamic, backend="tpu" if is_ours else "eager")()
+
+    _compare(op, samples(op, dtype, count, seed), lambda _, args, kwargs: function(*args, **kwargs))
+    if applies("gradients", op, dtype):
+        gradients(op, dtype, count, seed, function)
 
 
 def errors(op, _dtype, _count, _seed):
@@ -157,6 +171,8 @@ CHECKS = {
     "strides": functools.partial(values, strides=True),
     "forms": forms,
     "gradients": gradients,
+    "compiled": compiled,
+    "symbolic": functools.partial(compiled, dynamic=True),
     "errors": errors,
 }
 

@@ -1,16 +1,18 @@
 """The `torchtpu` command."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
-from torchtpu._commands import cache, info, precompile, rehearse
+from torchtpu._commands import cache, info, precompile, rehearse, replay
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("torchtpu", description="PyTorch on Google's TPUs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, rehearse, precompile, cache):
+    for module in (info, rehearse, precompile, cache, replay):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )
@@ -22,3 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (OSError, RuntimeError, ValueError) as error:
         print(f"torchtpu: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        sys.stdout.flush()
+        print("torchtpu: interrupted", file=sys.stderr, flush=True)
+        os._exit(128 + signal.SIGINT)  # Python would wait for the threads that compile.

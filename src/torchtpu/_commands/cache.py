@@ -4,7 +4,7 @@ import argparse
 import re
 
 from torchtpu import _cache
-from torchtpu._rehearsal.text import size
+from torchtpu._tables import size
 
 
 def _parse_size(words: str) -> int:

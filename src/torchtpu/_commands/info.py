@@ -8,7 +8,7 @@ import torch
 
 from torchtpu import _cache, _platform, tpu
 from torchtpu._commands import self_test
-from torchtpu._rehearsal.text import size
+from torchtpu._tables import size
 
 
 def _version(package: str) -> str:

@@ -1,6 +1,8 @@
 """Compiles a script's programs into a bundle, without a chip. TORCH_TPU_BUNDLE points a run at it."""
 
 import argparse
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from torchtpu import _C, _bundle, _cache, _chipless, _chips, _startup, tpu
@@ -23,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     script.add_arguments(parser, _MAX_LAUNCHES, is_optional=True)
 
 
-def _rehearse(options: argparse.Namespace, for_tpu: bool) -> list[str]:
-    observer = Observer(options.max_launches, stops_when_steady=False, for_tpu=for_tpu)
+def _rehearse(options: argparse.Namespace, target: _chips.Target | None) -> list[str]:
+    observer = Observer(options.max_launches, stops_when_steady=False, for_tpu=target is not None)
     if options.kernels:
         tpu.eager_mode = tpu.EagerMode.STRICT
     if not options.script:
@@ -32,23 +34,26 @@ def _rehearse(options: argparse.Namespace, for_tpu: bool) -> list[str]:
             common_kernels.run_all()
         return [program.text for program in observer.programs]
 
-    if failure := script.rehearse(observer, options).failure:
+    if failure := script.rehearse(observer, options, target).failure:
         raise RuntimeError(failure)
     if observer.stopped_because:
         print(f"The script was stopped, because {observer.stopped_because}. Its later programs are missing.")
     if lines := sorted({line for event, line in observer.notes.events if event == "placeholder read"}):
         print("Placeholders were read at these lines. If the script branches on what it reads there, its programs")
         print("depend on real values, and the bundle needs --run:", *lines, sep="\n  ")
-    return [program.text for program in observer.programs]
+    return [_chipless.placed(target, program.text) if target else program.text for program in observer.programs]
 
 
 def run(options: argparse.Namespace) -> int:
     if bool(options.rebuild) == bool(options.script or options.kernels):
         raise ValueError("expected a script, --kernels or both, or else --rebuild")
-    for_tpu = options.target.strip().lower() != "cpu"
-    if for_tpu:
-        generation = _chips.parse_target(options.target).generation
-        compiler, build = _chipless.describe_compiler(generation), _chipless.topology(generation).compile
+    target = None if options.target.strip().lower() == "cpu" else _chips.parse_target(options.target)
+    build: Callable[[str], _C.Binary]
+    if target:
+        compiler, build = (
+            _chipless.describe_compiler(target.generation),
+            functools.partial(_chipless.compile_for, target),
+        )
     else:
         _startup.start()
         if _C.platform_name() != "cpu":
@@ -64,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
         except ValueError as reason:
             raise ValueError(f"cannot rebuild {options.rebuild}: {reason}") from None
     else:
-        texts, is_library = _rehearse(options, for_tpu), not options.script
+        texts, is_library = _rehearse(options, target), not options.script
     if not texts:
         raise RuntimeError('nothing ran on the device; move the model and its inputs to "tpu"')
     compiled = _bundle.write(options.output, texts, compiler, build, is_library)

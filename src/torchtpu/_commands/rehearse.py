@@ -3,7 +3,9 @@
 import argparse
 import json
 import math
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from torchtpu import _chipless, _chips
@@ -35,6 +37,19 @@ def _prices(given: list[str], count: int) -> list[float | None]:
     return [prices[i % len(prices)] if prices else None for i in range(count)]
 
 
+def _in_another_world(options: argparse.Namespace, target: _chips.Target, price: float | None) -> tuple[text.Data, int]:
+    """A script has other programs with another number of ranks, or with kernels for another chip, so it runs again."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "report.json")
+        flags = ["--target", target.name, "--json", str(path), "--max-launches", str(options.max_launches)]
+        flags += ["--run"] * options.run + ["--price", str(price)] * (price is not None)
+        command = [sys.executable, "-m", "torchtpu", "rehearse", *flags, "--", options.script, *options.arguments]
+        status = subprocess.run(command, stdout=subprocess.DEVNULL).returncode
+        if not path.exists():
+            raise RuntimeError(f"the rehearsal for {target.name} ended with status {status}")
+        return json.loads(path.read_text())["reports"][0], status
+
+
 def run(options: argparse.Namespace) -> int:
     targets = [_chips.parse_target(name) for listed in options.target for name in listed.split(",")]
     prices = _prices(options.price, len(targets))
@@ -44,9 +59,17 @@ def run(options: argparse.Namespace) -> int:
     _chipless.topology(targets[0].generation)
 
     observer = Observer(options.max_launches, stops_when_steady=True)
-    outcome = script.rehearse(observer, options)
-    reports = []
+    largest = max(targets, key=lambda target: target.devices)
+    outcome = script.rehearse(observer, options, largest)
+    reports, has_failed = [], bool(outcome.failure)
+    has_kernels = any("tpu_custom_call" in program.text for program in observer.programs)
     for target, price in zip(targets, prices, strict=True):
+        has_other_ranks = observer.worlds and target.devices != largest.devices
+        if has_other_ranks or (has_kernels and target.generation != largest.generation):
+            data, status = _in_another_world(options, target, price)
+            reports.append(data)
+            has_failed |= status == 2
+            continue
         report = Report(observer, target)
         report._files = outcome.files_not_written
         print(f"torchtpu: compiling {len(report.programs)} programs for {target.name}", file=sys.stderr)
@@ -60,6 +83,6 @@ def run(options: argparse.Namespace) -> int:
         options.json.write_text(json.dumps({"format": 1, "script": options.script, "reports": reports}, indent=1))
     if options.html:
         options.html.write_text(page.render(reports, options.script), "utf-8", "replace")
-    if outcome.failure or not is_usable:
+    if has_failed or not is_usable:
         return 2
     return 0 if all(report["fits"] for report in reports) else 1

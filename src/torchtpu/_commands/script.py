@@ -8,7 +8,7 @@ import sys
 import traceback
 from dataclasses import dataclass
 
-from torchtpu import _frames
+from torchtpu import _chips, _frames
 from torchtpu._rehearsal.observer import Observer, Stop
 from torchtpu._rehearsal.report import observing
 
@@ -37,14 +37,14 @@ def _explain(error: Exception, script: str) -> str:
     return f"The script raised {type(error).__name__} at {place}.{hint}"
 
 
-def rehearse(observer: Observer, options: argparse.Namespace) -> Outcome:
+def rehearse(observer: Observer, options: argparse.Namespace, target: _chips.Target | None) -> Outcome:
     script = options.script
     if not os.path.isfile(script):
         raise FileNotFoundError(f"expected a Python script, but there is no file {script!r}")
     sys.argv = [script, *options.arguments]
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
     folder = os.getcwd()
-    with observing(observer, options.run) as kept:
+    with observing(observer, options.run, target) as kept:
         outcome = Outcome(kept)
         try:
             # Its variables are held to the end, so that the last cut sees the tensors that a real run would.

@@ -9,8 +9,9 @@ from torch import Tensor, fx
 from torch._functorch.partitioners import must_recompute
 from torch.utils._pytree import tree_leaves
 
-from torchtpu import _C, _frames
+from torchtpu import _C, _frames, _hints
 from torchtpu._compile import control_flow
+from torchtpu._kernels import jax_op
 from torchtpu._origins import Origin
 
 aten = torch.ops.aten
@@ -40,12 +41,13 @@ def _module_of(node: fx.Node) -> str:
     return ".".join(word for word in re.findall(r"\w+", list(stack.values())[-1][0])[2:] if word != "_modules")
 
 
-def _is_repeatable(node: fx.Node) -> bool:
+def is_repeatable(node: fx.Node) -> bool:
     """A user's op may do anything in Python, which a trace would do only once."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return node.target in control_flow.LOWERINGS
+        return node.target in control_flow.LOWERINGS or node.target.name().startswith("flex_attention")
     if isinstance(node.target, torch._ops.OpOverload):
-        return node.target.namespace in ("aten", "prims", "torchtpu") and node.target is not aten._print.default
+        is_ours = node.target.namespace in ("aten", "prims", "torchtpu") or node.target.name() in jax_op.NAMES
+        return is_ours and node.target is not aten._print.default
     return True
 
 
@@ -84,7 +86,7 @@ class Core:
         devices = {x.device for x in given if isinstance(x, Tensor) and (x.dim() or not x.is_cpu)}
         is_on_one_device = len(devices) <= 1 and all(device.type == "tpu" for device in devices)
         is_dense = all(x.layout == torch.strided for x in given if isinstance(x, Tensor))
-        is_repeatable = all(_is_repeatable(node) for part in parts for node in part.graph.nodes)
+        can_repeat = all(is_repeatable(node) for part in parts for node in part.graph.nodes)
 
         def replay(arguments: list[Any]) -> list[Any]:
             _C.set_replays_formulas(by_formulas)
@@ -93,11 +95,15 @@ class Core:
             finally:
                 _C.set_replays_formulas(False)
 
+        varying = enumerate(map(_hints.bounds_of, given)) if role is not Role.BACKWARD else ()
+        self._varying = [(place, dim, bound) for place, bounds in varying for dim, bound in bounds.items()]
         self._op_by_op = module.forward
-        self.graph = _C.Graph(replay) if may_trace and is_on_one_device and is_dense and is_repeatable else None
+        self.graph = _C.Graph(replay) if may_trace and is_on_one_device and is_dense and can_repeat else None
         if self.graph:
             self.graph.is_forward = role is Role.FORWARD
 
     def run(self, arguments: list[Any]) -> list[Any]:
+        for place, dim, bound in self._varying:
+            _hints.mark_dynamic(arguments[place], dim, max=bound)
         results = self.graph.run(arguments) if self.graph else None
         return self._op_by_op(*arguments) if results is None else results

@@ -3,7 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -19,17 +19,26 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
     return [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)]
 
 
+def op_name(node: fx.Node) -> str:
+    """Empty for an input or an attribute, whose target is the name of a variable."""
+    return str(node.target) if node.op in ("call_function", "call_method") else ""
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def _is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.all_input_nodes[0])
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
 
 
-def _mutates(node: fx.Node) -> bool:
+def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def _views_down_to_base(node: fx.Node) -> list[fx.Node]:
+def views_down_to_base(node: fx.Node) -> list[fx.Node]:
     chain = [node]
     while _is_view(chain[-1]):
         chain.append(chain[-1].all_input_nodes[0])
@@ -57,9 +66,9 @@ def _host_nodes(graph: fx.Graph) -> set[fx.Node]:
         if reads_cpu and all(value.is_cpu for value in values):
             on_cpu.add(node)
             is_plain_scalar = all(value.dim() == 0 and value.dtype != torch.float64 for value in values)
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            is_arithmetic = any(map(tensors_of, node.all_input_nodes)) and not is_random and "device" not in node.kwargs
-            is_seen = _mutates(node) or any(user.op == "output" for user in node.users)
+            reads_tensors = any(map(tensors_of, node.all_input_nodes))
+            is_arithmetic = reads_tensors and not is_random(node) and "device" not in node.kwargs
+            is_seen = mutates(node) or any(user.op == "output" for user in node.users)
             if is_seen or not (values and is_plain_scalar and is_arithmetic):
                 needed.append(node)
         elif node.op == "get_attr" or (
@@ -76,7 +85,7 @@ def _lay_out(x: Tensor, order: list[int]) -> Tensor:
 
 def _keep_traced_layout(node: fx.Node) -> None:
     """Views were traced on the fake tensor's strides, and some of our kernels give the CPU's instead."""
-    if node.op != "call_function" or _mutates(node):
+    if node.op != "call_function" or mutates(node):
         return
     strides = [optimization_hint(stride) for stride in tensors_of(node)[0].stride()]
     order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
@@ -86,17 +95,17 @@ def _keep_traced_layout(node: fx.Node) -> None:
     node.replace_all_uses_with(fixed, delete_user_cb=lambda user: user is not fixed)
 
 
-def _results(graph: fx.Graph) -> list[Any]:
+def results_of(graph: fx.Graph) -> list[Any]:
     returned: Any = graph.output_node().args[0]
     return list(returned)
 
 
 def _aliasing_outputs(graph: fx.Graph, visible: int | None) -> list[fx.Node]:
     """Those that must share a storage with an input or with each other, which a Function's results never do."""
-    outputs = [node for node in _results(graph)[:visible] if isinstance(node, fx.Node)]
-    bases = Counter(_views_down_to_base(node)[-1] for node in set(outputs))
-    shared = {base for base, count in bases.items() if count > 1 or base.op != "call_function" or _mutates(base)}
-    return [node for node in outputs if _is_view(node) and _views_down_to_base(node)[-1] in shared]
+    outputs = [node for node in results_of(graph)[:visible] if isinstance(node, fx.Node)]
+    bases = Counter(views_down_to_base(node)[-1] for node in set(outputs))
+    shared = {base for base, count in bases.items() if count > 1 or base.op != "call_function" or mutates(base)}
+    return [node for node in outputs if _is_view(node) and views_down_to_base(node)[-1] in shared]
 
 
 def _extract(
@@ -116,22 +125,22 @@ def build(module: fx.GraphModule, role: Role, visible: int | None, by_formulas: 
     """A function that does what `module` does. Its first `visible` outputs keep their aliasing."""
     module = _extract(module, *_whole(module.graph))
     graph = module.graph
-    strided = [node.all_input_nodes[0] for node in graph.nodes if "as_strided" in str(node.target)]
-    for base in {_views_down_to_base(node)[-1] for node in (*strided, *_aliasing_outputs(graph, visible))}:
+    strided = [node.all_input_nodes[0] for node in graph.nodes if "as_strided" in op_name(node)]
+    for base in {views_down_to_base(node)[-1] for node in (*strided, *_aliasing_outputs(graph, visible))}:
         _keep_traced_layout(base)
 
     host = _host_nodes(graph)
     # The core reads its CPU arguments when it is called, so their updates come after it.
-    tail = {view for node in _aliasing_outputs(graph, visible) for view in _views_down_to_base(node)[:-1]} - host
+    tail = {view for node in _aliasing_outputs(graph, visible) for view in views_down_to_base(node)[:-1]} - host
     for node in graph.nodes:
-        if node.op == "output" or (node in host and (_mutates(node) or not tail.isdisjoint(node.all_input_nodes))):
+        if node.op == "output" or (node in host and (mutates(node) or not tail.isdisjoint(node.all_input_nodes))):
             tail.add(node)
     outputs = list(dict.fromkeys(x for node in graph.nodes if node in tail for x in node.all_input_nodes))
     outputs = [node for node in outputs if node not in host and node not in tail]
     inside = _with_ancestors(node for node in graph.nodes if node not in host and node not in tail) - host
     nodes = [node for node in graph.nodes if node in inside]
     inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source in host))
-    reads_input_strides = any(_views_down_to_base(node)[-1] in host for node in strided)
+    reads_input_strides = any(views_down_to_base(node)[-1] in host for node in strided)
     core = Core(_extract(module, nodes, inputs, outputs), role, by_formulas, may_trace=not reads_input_strides)
 
     def call_core(arguments: list[Any]) -> list[Any]:
@@ -148,9 +157,37 @@ def build(module: fx.GraphModule, role: Role, visible: int | None, by_formulas: 
     for node in graph.nodes:
         if node in tail and node not in copies:
             copies[node] = outer.node_copy(node, copies.__getitem__)
+    _count_in_place(outer, results)
     return fx.GraphModule(module, outer).forward
+
+
+def _increase(counts: list[Tensor], amount: int) -> list[Tensor]:
+    # Given a number, PyTorch would wrap it in a tensor and convert that for each count.
+    torch._foreach_add_(counts, torch.tensor(amount, dtype=counts[0].dtype, device="cpu"), alpha=1)
+    return counts
+
+
+def _store_of(total: fx.Node, count: fx.Node, core: fx.Node) -> fx.Node | None:
+    """The copy of `total` into `count`, if nothing could tell that from their being one tensor."""
+    stores = [user for user in total.users if user is not core]
+    if len(stores) != 1 or stores[0].target is not aten.copy_.default or stores[0].args != (count, total):
+        return None
+    is_plain = count.op == "placeholder" and tensors_of(count)[0].dtype == torch.float32
+    return stores[0] if is_plain and len(count.users) == 2 and not stores[0].users else None
+
+
+def _count_in_place(graph: fx.Graph, core: fx.Node) -> None:
+    """An optimizer counts steps on the CPU for each parameter, and adding and storing apart takes ten microseconds."""
+    for node in graph.find_nodes(op="call_function", target=aten._foreach_add.Scalar):
+        counts, amount = cast(tuple[list[fx.Node], Any], node.args)
+        totals = [user for user in node.users if user.target is operator.getitem]
+        stores = [store for total in totals if (store := _store_of(total, counts[cast(int, total.args[1])], core))]
+        if type(amount) is int and len(stores) == len(node.users) == len(set(counts)) == len(counts):
+            node.target = _increase
+            for store in stores:
+                graph.erase_node(store)
 
 
 def _whole(graph: fx.Graph) -> tuple[list[fx.Node], list[fx.Node], Any]:
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
-    return nodes, list(graph.find_nodes(op="placeholder")), _results(graph)
+    return nodes, list(graph.find_nodes(op="placeholder")), results_of(graph)

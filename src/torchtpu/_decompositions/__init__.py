@@ -19,6 +19,7 @@ from torchtpu._decompositions import (  # noqa: F401  (each fills the table)
     recurrent,
     sparse,
     special,
+    sync_batch_norm,
 )
 from torchtpu._decompositions.table import OURS
 from torchtpu._frames import hidden_from_dynamo

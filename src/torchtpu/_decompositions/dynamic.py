@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from torchtpu._decompositions.table import LIBRARY, at, aten, decomposes, expect, positions, repeat, wide
+from torchtpu._decompositions.table import at, aten, decomposes, expect, implement, positions, repeat, wide
 
 
 @decomposes(aten.nonzero.default)
@@ -40,7 +40,7 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())
 
 
-LIBRARY.impl("equal", _equal, "PrivateUse1")
+implement("equal", _equal, "PrivateUse1")
 
 
 def _runs(rows: Tensor, order: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import LIBRARY, aten, decomposes, expect, positions, wide
+from torchtpu._decompositions.table import aten, decomposes, expect, implement, positions, wide
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -110,7 +110,7 @@ def backward(
 
 
 # Its result may be sparse, which a decomposition's cannot be.
-LIBRARY.impl("_embedding_bag_backward", backward, "PrivateUse1")
+implement("_embedding_bag_backward", backward, "PrivateUse1")
 
 
 @decomposes(aten._embedding_bag_per_sample_weights_backward.default)

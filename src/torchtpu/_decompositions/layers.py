@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtpu._decompositions.table import LIBRARY, at, aten, decomposes, expect, positions, pull_back, put_at, repeat
+from torchtpu._decompositions.table import aten, decomposes, implement, pull_back
 
 _KEY_PADDING_MASK = 1
 
@@ -79,7 +79,7 @@ def encoder_layer(
 
 
 # TransformerEncoder asks this before it packs a padded batch into a nested tensor, which the device does not have.
-LIBRARY.impl("_nested_tensor_from_mask_left_aligned", lambda _batch, _mask: False, "PrivateUse1")
+implement("_nested_tensor_from_mask_left_aligned", lambda _batch, _mask: False, "PrivateUse1")
 
 
 @decomposes(aten._weight_norm_interface_backward.default)
@@ -90,31 +90,3 @@ def weight_norm_backward(grad: Tensor, direction: Tensor, gain: Tensor, _norms: 
 @decomposes(aten._weight_int8pack_mm.default)
 def int8_weight_product(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     return (F.linear(x.float(), weight.float()) * scales).to(x.dtype)
-
-
-@decomposes(aten._grouped_mm.default)
-def grouped_mm(a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-    """One masked product for each group, so that the groups' sizes are data and nothing is read back."""
-    expect(
-        a.dim() in (2, 3) and b.dim() in (2, 3),
-        f"grouped_mm(): expected 2-d or 3-d operands, got {a.shape} and {b.shape}",
-    )
-    expect(bias is None and dtype in (None, a.dtype), "grouped_mm(): expected no bias, and the operands' dtype")
-    expect((ends is None) == (a.dim() == b.dim() == 3), "grouped_mm(): expected offsets exactly if an operand is 2-d")
-    if ends is None:
-        return a.bmm(b)
-    fits = ends.dim() == 1 and ends.dtype == torch.int and all(len(x) == len(ends) for x in (a, b) if x.dim() == 3)
-    expect(fits, "grouped_mm(): expected one int32 offset for each group")
-    ragged = len(a) if b.dim() == 3 else b.size(1) if a.dim() == 3 else len(b)
-    group = torch.searchsorted(ends.long(), positions(ragged, a), right=True)
-
-    def step(turn: Tensor, result: Tensor, a: Tensor, b: Tensor, group: Tensor) -> list[Tensor]:
-        mine = group == turn
-        if b.dim() == 3:
-            return [torch.where(mine[:, None], a @ at(b, 0, turn), result)]
-        if a.dim() == 3:
-            return [torch.where(mine, at(a, 0, turn) @ b, result)]
-        return [put_at(result, 0, turn, torch.where(mine, a, 0) @ torch.where(mine[:, None], b, 0))]
-
-    result = a.new_zeros(*([len(ends)] if a.dim() == b.dim() else []), a.size(-2), b.size(-1))
-    return repeat(len(ends), step, [result], [a, b, group])[0] if len(ends) else result

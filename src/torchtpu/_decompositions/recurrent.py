@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtpu._decompositions.table import LIBRARY, at, aten, decomposes, expect, own, pull_back, put_at, repeat, wide
+from torchtpu._decompositions.table import at, aten, decomposes, expect, implement, own, pull_back, put_at, repeat, wide
 
 _KINDS = ("rnn_tanh", "rnn_relu", "gru", "lstm")
 
@@ -150,7 +150,7 @@ def _network(
 
 for _kind in _KINDS:
     for _key in ("AutogradPrivateUse1", "PrivateUse1"):
-        LIBRARY.impl(f"{_kind}.input", functools.partial(_network, _kind), _key)
+        implement(f"{_kind}.input", functools.partial(_network, _kind), _key)
 
 
 # LSTMCell, GRUCell and packed sequences reach these. The workspace is private to each pair.

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torchtpu._decompositions.table import LIBRARY, aten, expect
+from torchtpu._decompositions.table import aten, expect, implement
 
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
 
 
 def _kernel(op: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        LIBRARY.impl(op, function, "SparsePrivateUse1")
+        implement(op, function, "SparsePrivateUse1")
         return function
 
     return register

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import LIBRARY, aten, decomposes, expect, positions, repeat, wide
+from torchtpu._decompositions.table import aten, decomposes, expect, implement, positions, repeat, wide
 
 # Gives the polynomial of degree k + 1 from x, k, and those of degrees k and k - 1.
 Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -77,4 +77,4 @@ def _conjugate_into(x: Tensor, *, out: Tensor) -> Tensor:
     return out.resize_(x.shape).copy_(x.conj())
 
 
-LIBRARY.impl("conj_physical.out", _conjugate_into, "PrivateUse1")
+implement("conj_physical.out", _conjugate_into, "PrivateUse1")

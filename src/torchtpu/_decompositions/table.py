@@ -13,14 +13,14 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torchtpu import _C
+from torchtpu._frames import hidden_from_dynamo
 
 aten = torch.ops.aten
 own = torch.ops.torchtpu
 
 OURS: dict[OpOverload, Callable[..., Any]] = {}
 
-# For the few kernels that return something other than tensors, or that must sit above autograd.
-LIBRARY = torch.library.Library("aten", "IMPL")
+_library = torch.library.Library("aten", "IMPL")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,6 +31,11 @@ def decomposes(*ops: OpOverload) -> Callable[[Function], Function]:
         return function
 
     return enter
+
+
+def implement(op: OpOverload | str, function: Callable[..., Any], key: str) -> None:
+    """For the few kernels that return something other than tensors, or that must sit above autograd."""
+    _library.impl(op, hidden_from_dynamo(function), key)
 
 
 def expect(holds: bool, message: str, error: type[Exception] = RuntimeError) -> None:
@@ -48,15 +53,22 @@ def positions(count: int, like: Tensor) -> Tensor:
 
 
 def repeat(
-    count: int | Tensor, body: Callable[..., Sequence[Tensor]], state: Sequence[Tensor], fixed: Sequence[Tensor] = ()
+    count: int | Tensor,
+    body: Callable[..., Sequence[Tensor]],
+    state: Sequence[Tensor],
+    fixed: Sequence[Tensor] = (),
+    checks: bool = False,
 ) -> list[Tensor]:
-    """Runs `state = body(turn, *state, *fixed)` as a loop in the program. The body may use no other tensors."""
+    """Runs `state = body(turn, *state, *fixed)` as a loop in the program. The body may use no other tensors.
+
+    Its indices are checked only with `checks`.
+    """
     turn = state[0].new_zeros((), dtype=torch.long)
 
     def step(values: list[Tensor]) -> list[Tensor]:
         return [values[0] + 1, values[1], *body(values[0], *values[2:]), *values[2 + len(state) :]]
 
-    final = _C.while_loop(lambda values: [values[0] < values[1]], step, [turn, turn + count, *state, *fixed], False)
+    final = _C.while_loop(lambda values: [values[0] < values[1]], step, [turn, turn + count, *state, *fixed], checks)
     return final[2 : 2 + len(state)]
 
 

@@ -78,7 +78,7 @@ def for_step(
     launches: dict[Program, float], events: dict[tuple[str, str], float], generation: _chips.Generation
 ) -> list[dict[str, Any]]:
     gains: dict[tuple[str, str], float] = defaultdict(float)  # In seconds, by kind and line.
-    texts: dict[tuple[str, str], str] = {}
+    candidates: dict[tuple[str, str], list[tuple[bool, float, str]]] = defaultdict(list)
     total = 0.0
     for program, count in launches.items():
         seconds: dict[Key, float] = defaultdict(float)
@@ -88,9 +88,10 @@ def for_step(
         findings = (*_in_text(program, generation.matrix_unit), *_in_compiled(program))
         # An op counts once for each kind, by its greatest saving.
         for found in {(f.kind, f.key): f for f in sorted(findings, key=lambda f: f.saving)}.values():
-            gains[found.kind, found.key[1].line] += seconds[found.key] * found.saving
-            if not found.key[1].is_backward or (found.kind, found.key[1].line) not in texts:
-                texts[found.kind, found.key[1].line] = found.text
+            entry, gain = (found.kind, found.key[1].line), seconds[found.key] * found.saving
+            gains[entry] += gain
+            candidates[entry].append((not found.key[1].is_backward, gain, found.text))
+    texts = {entry: max(options)[2] for entry, options in candidates.items()}
 
     assumed = f"a round trip is assumed to cost {_ROUND_TRIP_SECONDS * 1e3:g} ms, and the transfer is not counted"
     for (event, line), count in events.items():

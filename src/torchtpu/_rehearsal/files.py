@@ -13,6 +13,7 @@ import io
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -122,13 +123,24 @@ class _Guard:
 
         return guarded
 
+    def sharded_saver(self, save: Callable[..., Any]) -> Callable[..., Any]:
+        """It would raise, since the other ranks' shards are missing."""
+
+        def guarded(state_dict: Any, storage_writer: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self.is_tainted():
+                return save(state_dict, storage_writer, *args, **kwargs)
+            self.kept.append(_real(getattr(storage_writer, "path", "")))
+            return sys.modules["torch.distributed.checkpoint"].Metadata({})
+
+        return guarded
+
 
 def _real(path: Any) -> str:
     return os.path.realpath(os.fsdecode(path))
 
 
 @contextlib.contextmanager
-def guarding(is_tainted: Callable[[], bool]) -> Iterator[list[str]]:
+def guarding(is_tainted: Callable[[], bool], has_ranks: bool) -> Iterator[list[str]]:
     guard = _Guard(is_tainted)
     wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
         *((module, "open", lambda _: guard.open) for module in (builtins, io)),
@@ -139,6 +151,9 @@ def guarding(is_tainted: Callable[[], bool]) -> Iterator[list[str]]:
     if importlib.util.find_spec("safetensors"):
         for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
             wrappers.append((importlib.import_module(name), "serialize_file", guard.serializer))
+    if has_ranks:
+        saver = importlib.import_module("torch.distributed.checkpoint.state_dict_saver")
+        wrappers.append((saver, "_save_state_dict", guard.sharded_saver))
     with contextlib.ExitStack() as stack:
         for module, name, wrap in wrappers:
             stack.enter_context(mock.patch.object(module, name, wrap(getattr(module, name))))

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
-from torchtpu import _C, _origins, _startup
+from torchtpu import _C, _chipless, _chips, _origins, _startup
 from torchtpu._frames import hidden_from_dynamo
 from torchtpu._origins import Origin
 
@@ -47,8 +48,16 @@ class Notes:
     first_model_launch: int | None = None
 
 
+def _plain_parts(x: Any) -> list[Any]:
+    """A sharded or quantized tensor wraps those that have the data."""
+    if not is_traceable_wrapper_subclass(x):
+        return [x]
+    return [part for name in x.__tensor_flatten__()[0] for part in _plain_parts(getattr(x, name))]
+
+
 def _storages(tensors: Iterable[object]) -> dict[int, int]:
-    dense = (x for x in tensors if isinstance(x, torch.Tensor) and x.device.type == "tpu" and x.layout == torch.strided)
+    shards = (part for x in tensors for part in _plain_parts(x))
+    dense = (x for x in shards if isinstance(x, torch.Tensor) and x.device.type == "tpu" and x.layout == torch.strided)
     return {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in dense}
 
 
@@ -59,6 +68,7 @@ class Observer:
         self.parameter_bytes = self.state_bytes = 0
         self.has_read_placeholder = self.trains_on_cpu = False
         self.stopped_because = ""
+        self.worlds: list[int] = []  # The size of each process group that the script has joined.
         self._max_launches, self._stops_when_steady = max_launches, stops_when_steady
         self._for_tpu = for_tpu
         self._is_watching = False
@@ -71,10 +81,13 @@ class Observer:
         self._forward_origins: dict[int, Origin] = {}
 
     @contextlib.contextmanager
-    def watching(self, has_data: bool) -> Iterator[None]:
+    def watching(self, has_data: bool, target: _chips.Target | None) -> Iterator[None]:
         _startup.start()
         _C.begin_rehearsal(has_data, hidden_from_dynamo(self._observe))
-        targeted = _C.exchange_targets_tpu(self._for_tpu)
+        # Kernels are lowered for one generation, and differ without data. A live chip is 1.
+        number = 2 + has_data + 2 * (_chips.GENERATIONS.index(target.generation) + 1 if target else 0)
+        targeted = _C.exchange_targets_tpu(number * self._for_tpu)
+        _chipless.rehearsed = target if self._for_tpu else None
         self._is_watching = True
         hook = register_optimizer_step_post_hook(hidden_from_dynamo(self._end_optimizer_step))
         try:
@@ -85,6 +98,7 @@ class Observer:
                 self.flush()
             finally:
                 self._is_watching = False
+                _chipless.rehearsed = None
                 _C.exchange_targets_tpu(targeted)
                 _C.end_rehearsal()
 
@@ -138,13 +152,12 @@ class Observer:
             names = self._names.get(root, {})
             module = next(filter(None, (names.get(id(call["self"])) for call in calls)), type(root).__name__)
         origin = Origin(_C.user_line(), module)
-        if torch.is_grad_enabled():
-            # Views make autograd nodes too, and belong to the op that reads them.
-            for number in range(torch.autograd._get_sequence_nr() - 1, -1, -1):
-                if number in self._forward_origins or not self._forward_origins:
-                    self._forward_origins.setdefault(number, origin)
-                    break
-                self._forward_origins[number] = origin
+        # Views make autograd nodes too, and belong to the op that reads them.
+        for number in range(torch.autograd._get_sequence_nr() - 1, -1, -1):
+            if number in self._forward_origins or not self._forward_origins:
+                self._forward_origins.setdefault(number, origin)
+                break
+            self._forward_origins[number] = origin
         return origin
 
     def _mark(self) -> Mark:

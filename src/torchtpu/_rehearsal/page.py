@@ -5,6 +5,7 @@ from html import escape
 
 from torchtpu._rehearsal import text
 from torchtpu._rehearsal.text import Data
+from torchtpu._tables import size as size_of
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
@@ -48,14 +49,12 @@ def _plot(report: Data) -> str:
         for (name, color), low, high in zip(_PARTS, edges, edges[1:], strict=False):
             place = f'x="{_LEFT + i * step:.1f}" y="{height(high):.1f}"'
             extent = f'width="{step * 0.85:.1f}" height="{height(low) - height(high):.1f}"'
-            shapes.append(
-                f'<rect {place} {extent} fill="{color}"><title>{name}: {text.size(high - low)}</title></rect>'
-            )
+            shapes.append(f'<rect {place} {extent} fill="{color}"><title>{name}: {size_of(high - low)}</title></rect>')
     for i, (name, color) in enumerate(_PARTS):
         shapes.append(f'<rect x="{_LEFT + 150 * i}" y="4" width="12" height="12" fill="{color}"/>')
         shapes.append(f'<text x="{_LEFT + 150 * i + 18}" y="15">{name}</text>')
     for size in (0, top // 2, top):
-        shapes.append(f'<text x="{_LEFT - 8}" y="{height(size) + 4:.1f}" text-anchor="end">{text.size(size)}</text>')
+        shapes.append(f'<text x="{_LEFT - 8}" y="{height(size) + 4:.1f}" text-anchor="end">{size_of(size)}</text>')
     if hbm["capacity_bytes"] <= top:
         y = height(hbm["capacity_bytes"])
         shapes.append(f'<path d="M{_LEFT} {y:.1f}h{_WIDTH}" stroke="#d33" stroke-width="2" stroke-dasharray="6 4"/>')

@@ -17,20 +17,21 @@ class Compiled:
     hbm_bytes: int
     seconds: float
     instructions: list[hlo.Instruction] = field(default_factory=list)
+    kernels: list[hlo.Kernel] = field(default_factory=list)
     refusal: str = ""  # The compiler's words, if the program is too large for the chip.
 
 
 class Program:
     """One program of a rehearsal, with how often it was launched. It is compiled when its cost is first asked for."""
 
-    def __init__(self, noted: _C.NotedProgram, generation: _chips.Generation) -> None:
+    def __init__(self, noted: _C.NotedProgram, target: _chips.Target) -> None:
         self.launches = 0
-        self._noted, self._generation = noted, generation
+        self._noted, self._target = noted, target
 
     @property
     def stablehlo(self) -> str:
         """Its text, with the op, the line and the module of each instruction as a location."""
-        return self._noted.located_text
+        return _chipless.placed(self._target, self._noted.located_text)
 
     @property
     def hbm_bytes(self) -> int:
@@ -54,21 +55,20 @@ class Program:
         return self._outcome
 
     def _compile(self) -> Compiled:
-        topology, start = _chipless.topology(self._generation), time.perf_counter()
+        text, start = self.stablehlo, time.perf_counter()
         try:
-            binary = topology.compile(self.stablehlo)
+            binary = _chipless.compile_for(self._target, text)
         except RuntimeError as error:
-            if not re.search(
-                "RESOURCE_EXHAUSTED|out of memory|would exceed memory|exceeds available", str(error), re.I
-            ):
-                raise RuntimeError(f"the compiler for {self._generation.name} refused a program: {error}") from None
+            if not _chipless.is_too_large(error):
+                raise RuntimeError(f"the compiler for {self._target.name} refused a program: {error}") from None
             return Compiled(self._bytes_refused(str(error)), time.perf_counter() - start, refusal=str(error))
         seconds = time.perf_counter() - start
-        return Compiled(sum(binary.footprint()), seconds, hlo.instructions(binary.optimized_program()))
+        optimized = binary.optimized_program()
+        return Compiled(sum(binary.footprint()), seconds, hlo.instructions(optimized), hlo.kernels(optimized))
 
     def _bytes_refused(self, message: str) -> int:
         """At least this much. The compiler says how much only for some of the ways in which a program is too large."""
-        known = [self._noted.input_bytes + self._noted.output_bytes, self._generation.hbm_bytes + 1]
+        known = [self._noted.input_bytes + self._noted.output_bytes, self._target.generation.hbm_bytes + 1]
         if match := _TOO_LARGE.search(message):
             number, unit = match.group(1, 2) if match[1] else match.group(3, 4)
             size = int(float(number) * 1024 ** " KMGT".index(unit or " "))

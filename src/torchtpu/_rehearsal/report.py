@@ -5,11 +5,11 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from torchtpu import _C, _chipless, _chips
-from torchtpu._rehearsal import advice, files, text
+from torchtpu import _C, _chipless, _chips, _distributed
+from torchtpu._rehearsal import advice, files, links, text
 from torchtpu._rehearsal.observer import Notes, Observer, Stop
 from torchtpu._rehearsal.programs import Program
 
@@ -43,7 +43,7 @@ class Report:
     def programs(self) -> list[Program]:
         """In the order of their first launch."""
         self._observer.flush()
-        self._all += (Program(noted, self._target.generation) for noted in self._observer.programs[len(self._all) :])
+        self._all += (Program(noted, self._target) for noted in self._observer.programs[len(self._all) :])
         counts = Counter(launch.program for launch in self._observer.notes.launches)
         for number, count in counts.items():
             self._all[number].launches = count
@@ -57,6 +57,12 @@ class Report:
     @property
     def fits(self) -> bool:
         return self.hbm_bytes <= self._target.generation.hbm_bytes
+
+    @property
+    def kernels(self) -> list[dict[str, str]]:
+        """Each op that has a kernel or a core of its own: its `op`, `kernel`, `core` and `line`."""
+        self._compile()
+        return [asdict(kernel) for kernel in dict.fromkeys(k for p in self.programs for k in p._compiled.kernels)]
 
     def clear(self) -> None:
         """Forgets what has been launched so far, such as the steps of a warm-up."""
@@ -89,6 +95,7 @@ class Report:
                 for program in self.programs
             ],
             "costliest_ops": self._costliest(step),
+            "kernels": self.kernels,
             "advice": advice.for_step(step.launches, step.events, generation),
             "placeholder_reads": [line for event, line in observer.notes.events if event == "placeholder read"],
             "files_not_written": self._files,
@@ -100,8 +107,11 @@ class Report:
 
     def _compile(self) -> None:
         # Each compile is parallel in part, and a large one takes several GB.
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4)) as pool:
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4))
+        try:
             list(pool.map(lambda program: program.hbm_bytes, self.programs))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for the compiler.
 
     def _timeline(self) -> list[int]:
         self._compile()
@@ -134,7 +144,9 @@ class Report:
             return None
         seconds = cycles / generation.hertz
         flops = sum(program._noted.flops * n for program, n in step.launches.items())
-        hours_a_million = seconds / 3600 / generation.devices_per_chip * 1e6 / step.samples if step.samples else None
+        between_chips = self._describe_links(step)
+        whole = between_chips["projected_step_seconds"] if between_chips else seconds
+        hours_a_million = whole / 3600 / generation.devices_per_chip * 1e6 / step.samples if step.samples else None
         return {
             "estimated_cycles": round(cycles),
             "estimated_seconds": seconds,
@@ -146,7 +158,22 @@ class Report:
             if price is None or not hours_a_million
             else price * hours_a_million,
             "not_covered": NOT_COVERED,
+            "collectives": between_chips,
         }
+
+    def _describe_links(self, step: Step) -> dict[str, Any] | None:
+        each = [
+            (links.project(program._compiled.instructions, self._target), n) for program, n in step.launches.items()
+        ]
+        kinds = {
+            kind: {
+                "bytes_sent": round(sum(traffic.sent[kind] * n for traffic, n in each)),
+                "bytes_overlapped": round(sum(traffic.overlapped[kind] * n for traffic, n in each)),
+            }
+            for kind in sorted({kind for traffic, _ in each for kind in traffic.sent})
+        }
+        seconds = sum(traffic.seconds * n for traffic, n in each)
+        return {"kinds": kinds, "projected_step_seconds": seconds, "method": links.METHOD} if kinds else None
 
     def _costliest(self, step: Step) -> list[dict[str, Any]]:
         cycles: dict[tuple[str, str, str], float] = defaultdict(float)
@@ -180,19 +207,31 @@ class Report:
             remarks.append(
                 "The compiler gave up on a program that is too large, so the peak is at least what is shown."
             )
-        if target.chips > 1 or target.generation.devices_per_chip > 1:
+        if observer.worlds:
+            remarks.append(f"The script played rank 0 of {max(observer.worlds)}. The figures are for its device.")
+        elif target.devices > 1:
             remarks.append(
-                f"A process uses one of the slice's {target.chips * target.generation.devices_per_chip} devices. "
+                f"A process uses one of the slice's {target.devices} devices, and this one joined no process group. "
                 "The figures are for that one, and the cost assumes that each runs a copy."
             )
         return remarks
 
 
 @contextlib.contextmanager
-def observing(observer: Observer, run: bool) -> Iterator[list[str]]:
-    """Rehearses the block. Gives a list of the files that were kept from being written."""
-    with observer.watching(has_data=run), contextlib.ExitStack() as stack:
-        yield [] if run else stack.enter_context(files.guarding(lambda: observer.has_read_placeholder))
+def observing(observer: Observer, run: bool, target: _chips.Target | None = None) -> Iterator[list[str]]:
+    """Rehearses the block as rank 0 of `target`. Gives a list of the files that were kept from being written."""
+    world = (target.devices, target.devices_per_host) if target else (1, 1)
+    with (
+        observer.watching(run, target),
+        _distributed.playing(*world) as observer.worlds,
+        contextlib.ExitStack() as stack,
+    ):
+        # What the other ranks send is made up, whether or not the tensors hold data.
+        def is_tainted() -> bool:
+            return observer.has_read_placeholder or max(observer.worlds, default=1) > 1
+
+        has_ranks = world[0] > 1
+        yield stack.enter_context(files.guarding(is_tainted, has_ranks)) if has_ranks or not run else []
 
 
 @contextlib.contextmanager
@@ -205,7 +244,7 @@ def rehearse(target: str, run: bool = False, *, max_launches: int = MAX_LAUNCHES
     report = Report(observer, _chips.parse_target(target))
     _chipless.topology(report._target.generation)
     try:
-        with observing(observer, run) as report._files:
+        with observing(observer, run, report._target) as report._files:
             yield report
     except Stop:
         lines = {line for event, line in observer.notes.events if event == "placeholder read"}

@@ -3,17 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torchtpu._tables import align, duration, printable, size
+
 Data = dict[str, Any]
 Table = tuple[str, list[list[str]]]  # A title, and rows under a header.
-
-
-def size(count: float) -> str:
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.{2 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
 def summary(reports: Sequence[Data]) -> list[list[str]]:
@@ -37,12 +30,18 @@ def summary(reports: Sequence[Data]) -> list[list[str]]:
             cells["Utilization (compiler's estimate)"] = f"{step['estimated_utilization']:.0%}"
             cells["Launches a step"] = f"{step['launches']:.3g}"
             cells["Ops without an estimate"] = str(step["uncosted_ops"])
+            if links := step["collectives"]:
+                cells["Step time with collectives (projection)"] = duration(links["projected_step_seconds"])
+                for kind, moved in links["kinds"].items():
+                    share = moved["bytes_overlapped"] / max(moved["bytes_sent"], 1)
+                    cells[f"Sent a step, {kind}"] = f"{size(moved['bytes_sent'])}, {share:.0%} overlapped"
             if (cost := step["estimated_cost_per_million_samples"]) is not None:
                 cells["Cost per million samples (estimate)"] = f"{cost:.4g}"
         return cells
 
     columns = [column(report) for report in reports]
-    return [[name, *(cells.get(name, "-") for cells in columns)] for name in max(columns, key=len)]
+    names = dict.fromkeys(name for cells in sorted(columns, key=len, reverse=True) for name in cells)
+    return [[name, *(cells.get(name, "-") for cells in columns)] for name in names]
 
 
 def details(report: Data) -> list[Table]:
@@ -51,7 +50,9 @@ def details(report: Data) -> list[Table]:
         [f"{duration(item['estimated_gain_seconds'])} ({item['estimated_gain_share']:.0%})", item["line"], item["text"]]
         for item in report["advice"]
     ]
+    kernels = [[item[key] for key in ("op", "kernel", "core", "line")] for item in report["kernels"]]
     tables = [
+        (f"Kernels on {report['target']}", [["Op", "Kernel", "Core", "Line"], *kernels]),
         (f"Costliest ops on {report['target']}", [["Share", "Op", "Module", "Line"], *ops]),
         (f"Advice for {report['target']}", [["Estimated gain", "Line", "What"], *advice]),
     ]
@@ -60,23 +61,14 @@ def details(report: Data) -> list[Table]:
 
 def remarks(reports: Sequence[Data]) -> list[str]:
     lines = [note for report in reports for note in report["notes"]]
-    lines += [report["step"]["not_covered"] for report in reports if report["step"]]
+    steps = [report["step"] for report in reports if report["step"]]
+    lines += [step["not_covered"] for step in steps]
+    lines += [step["collectives"]["method"] for step in steps if step["collectives"]]
     lines += [f"A placeholder was read at {line}" for line in reports[0]["placeholder_reads"]]
     lines += [f"Not written, since it could hold placeholders: {path}" for path in reports[0]["files_not_written"]]
     return list(dict.fromkeys(lines))
 
 
-def _printable(cell: str) -> str:
-    """A name from the user's code must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cell)
-
-
-def _align(rows: list[list[str]]) -> str:
-    rows = [[_printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
 def render(reports: Sequence[Data]) -> str:
-    tables = [f"{title}\n{_align(rows)}" for report in reports for title, rows in details(report)]
-    return "\n\n".join(filter(None, [_align(summary(reports)), *tables, "\n".join(map(_printable, remarks(reports)))]))
+    tables = [f"{title}\n{align(rows)}" for report in reports for title, rows in details(report)]
+    return "\n\n".join(filter(None, [align(summary(reports)), *tables, "\n".join(map(printable, remarks(reports)))]))

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 
 from torchtpu import _C, _modes, _startup
+from torchtpu._frames import between_graphs
+from torchtpu._hints import mark_dynamic
 from torchtpu._modes import EagerMode, Precision, precision, set_eager_mode
+from torchtpu.tpu import ops, pallas
 from torchtpu.tpu._devices import (
     current_device,
     device,
@@ -25,13 +28,16 @@ from torchtpu.tpu._devices import (
     synchronize,
 )
 from torchtpu.tpu._memory import (
+    LiveTensor,
     empty_cache,
+    live_tensors,
     max_memory_allocated,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
     memory_reserved,
     memory_stats,
+    memory_summary,
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
@@ -51,18 +57,23 @@ from torchtpu.tpu._streams import Event, Stream, current_stream, default_stream,
 __all__ = [
     "EagerMode",
     "Event",
+    "LiveTensor",
     "Precision",
     "Stream",
+    "compare_with_cpu",
     "current_device",
     "current_stream",
     "default_generators",
     "default_stream",
+    "detect_nonfinite",
     "device",
     "device_count",
     "device_of",
     "eager_mode",
     "empty_cache",
+    "explain",
     "export_stablehlo",
+    "forbid_compiles",
     "get_amp_supported_dtype",
     "get_device_name",
     "get_device_properties",
@@ -73,14 +84,19 @@ __all__ = [
     "is_available",
     "is_bf16_supported",
     "is_initialized",
+    "live_tensors",
     "manual_seed",
     "manual_seed_all",
+    "mark_dynamic",
     "max_memory_allocated",
     "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
+    "ops",
+    "pallas",
     "precision",
     "rehearse",
     "reset_accumulated_memory_stats",
@@ -100,11 +116,22 @@ __all__ = [
 
 eager_mode: EagerMode
 default_generators: tuple[torch.Generator, ...]
+compare_with_cpu: Callable[..., Any]
+detect_nonfinite: Callable[..., Any]
+explain: Callable[..., Any]
 export_stablehlo: Callable[..., Any]
+forbid_compiles: Callable[..., Any]
 rehearse: Callable[..., Any]
 
 # To keep `import torch` quick.
-_IMPORTED_AT_FIRST_USE = {"export_stablehlo": "torchtpu._compile.export", "rehearse": "torchtpu._rehearsal.report"}
+_IMPORTED_AT_FIRST_USE = {
+    "compare_with_cpu": "torchtpu._inspection.numerics",
+    "detect_nonfinite": "torchtpu._inspection.numerics",
+    "explain": "torchtpu._inspection.explain",
+    "export_stablehlo": "torchtpu._compile.export",
+    "forbid_compiles": "torchtpu._inspection.explain",
+    "rehearse": "torchtpu._rehearsal.report",
+}
 
 # PyTorch calls these by name.
 _lazy_init = _startup.start
@@ -116,6 +143,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]
 
 
+@between_graphs
 def stats() -> dict[str, Any]:
     """What the device has done since `reset_stats`.
 
@@ -126,6 +154,7 @@ def stats() -> dict[str, Any]:
     return _C.stats()
 
 
+@between_graphs
 def reset_stats() -> None:
     """Sets the counts of `stats` to zero."""
     _C.reset_stats()

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import torch
 
 from torchtpu import _C, _chips, _startup
+from torchtpu._frames import between_graphs, constant_in_graphs
 
 Device = torch.device | str | int | None
 
 
+@between_graphs
 def index_of(device: Device) -> int:
     if isinstance(device, str):
         device = torch.device(device)
@@ -23,15 +25,18 @@ def index_of(device: Device) -> int:
     return device
 
 
+@constant_in_graphs
 def is_available() -> bool:
     """Whether there is a device. Without chips, XLA's CPU plugin provides one."""
     return _C.device_count() > 0
 
 
+@between_graphs
 def is_initialized() -> bool:
     return _startup.has_started() and not _C.in_forked_child()
 
 
+@between_graphs
 def init() -> None:
     """Loads the plugin now, and not at the first use of the device."""
     _startup.start()
@@ -41,20 +46,24 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
+@constant_in_graphs
 def device_count() -> int:
     return _C.device_count()
 
 
+@between_graphs
 def current_device() -> int:
     return _C.current_device()
 
 
+@between_graphs
 def set_device(device: Device) -> None:
     """Makes `device` this thread's current one. A negative index changes nothing."""
     if not isinstance(device, int) or device >= 0:
         torch.accelerator.set_device_index(index_of(device))
 
 
+@between_graphs
 def synchronize(device: Device = None) -> None:
     """Runs all that is pending on `device`, waits for it, and raises any error that it met."""
     torch.accelerator.synchronize(index_of(device))
@@ -87,6 +96,7 @@ class DeviceProperties:
     memory_bandwidth: float | None = None
 
 
+@between_graphs
 def get_device_properties(device: Device = None) -> DeviceProperties:
     index = index_of(device)
     init()

@@ -1,9 +1,12 @@
 """Memory statistics. "Allocated" is the bytes of live tensors, computed or not; "reserved", the plugin's own count."""
 
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch
 
+from torchtpu import _C, _tables
+from torchtpu._frames import between_graphs
 from torchtpu.tpu._devices import Device, index_of, init, is_initialized
 
 
@@ -41,6 +44,33 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
     """The free and the total bytes of `device`."""
     init()
     return torch.accelerator.get_memory_info(index_of(device))
+
+
+class LiveTensor(NamedTuple):
+    bytes: int
+    line: str
+
+
+@between_graphs
+def live_tensors(device: Device = None) -> list[LiveTensor]:
+    """Each storage that is in use, the largest first, with the line that made it. Views share one."""
+    index = index_of(device)
+    return sorted((LiveTensor(size, line) for where, size, line in _C.live_storages() if where == index), reverse=True)
+
+
+@between_graphs
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """The live tensors as two tables: by the line that made them, and by size."""
+    tensors, shown = live_tensors(device), 5 if abbreviated else 15
+    made = defaultdict(list)
+    for size, line in tensors:
+        made[line].append(size)
+    lines = sorted(made, key=lambda line: -sum(made[line]))[:shown]
+    by_line = [[_tables.size(sum(made[line])), str(len(made[line])), line] for line in lines]
+    largest = [[_tables.size(size), line] for size, line in tensors[:shown]]
+    total, peak = (_tables.size(x) for x in (sum(size for size, _ in tensors), max_memory_allocated(device)))
+    tables = map(_tables.align, ([["Total", "Tensors", "Made at"], *by_line], [["Largest", "Made at"], *largest]))
+    return "\n\n".join([f"tpu:{index_of(device)} holds {total} in {len(tensors)} tensors; its peak is {peak}", *tables])
 
 
 def empty_cache() -> None:

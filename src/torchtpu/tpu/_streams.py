@@ -1,10 +1,11 @@
-"""Streams and events. A device runs its work in the order in which it was issued, whatever the stream."""
+"""Streams and events. Programs run in the order issued, whatever the stream. On a side stream, reads overtake."""
 
 import contextlib
 from typing import Any, Self
 
 import torch
 
+from torchtpu._frames import between_graphs
 from torchtpu.tpu._devices import Device, index_of, init
 
 
@@ -32,11 +33,13 @@ def _stream(index: int, stream_id: int) -> Stream:
     return Stream(stream_id=stream_id, device_index=index, device_type=torch._C._autograd.DeviceType.PrivateUse1.value)
 
 
+@between_graphs
 def current_stream(device: Device = None) -> Stream:
     index = index_of(device)
     return _stream(index, torch.accelerator.current_stream(index).stream_id)
 
 
+@between_graphs
 def default_stream(device: Device = None) -> Stream:
     return _stream(index_of(device), 0)
 

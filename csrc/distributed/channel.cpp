@@ -1,0 +1,155 @@
+#include "distributed/channel.h"
+
+#include "device/access.h"
+#include "device/scope.h"
+#include "engine/lru.h"
+#include "engine/rehearsal.h"
+#include "engine/timeline.h"
+#include "engine/trace.h"
+
+namespace torchtpu::distributed {
+namespace {
+
+using at::Tensor;
+using engine::Collective;
+using ir::Prim;
+using ir::Reduction;
+
+void expect_company(const engine::Team& team, const char* op) {
+  engine::Trace::forbid();
+  TORCH_CHECK(team.liaison || engine::rehearsing, op,
+              "(): this process group was made in a rehearsal, which has ended");
+  TORCH_CHECK(!team.liaison || !engine::rehearsing, op,
+              "(): a rehearsal plays all ranks in one process, so it needs a process group that is made within it");
+}
+
+Tensor bytes_at(const void* data, int64_t count) { return at::from_blob(const_cast<void*>(data), {count}, at::kByte); }
+
+c10d::ReduceOp op_of(Reduction reduction) {
+  switch (reduction) {
+    case Reduction::Product: return c10d::ReduceOp::PRODUCT;
+    case Reduction::Min: return c10d::ReduceOp::MIN;
+    case Reduction::Max: return c10d::ReduceOp::MAX;
+    case Reduction::And: return c10d::ReduceOp::BAND;
+    case Reduction::Only:
+    case Reduction::Or: return c10d::ReduceOp::BOR;
+    case Reduction::Xor: return c10d::ReduceOp::BXOR;
+    default: return c10d::ReduceOp::SUM;
+  }
+}
+
+void carry(c10d::Backend& gloo, Prim prim, Reduction reduction, const ir::Type& type, const void* from, void* to) {
+  const int64_t ranks = gloo.getSize();
+  const int64_t bytes = type.bytes();
+  Tensor input = bytes_at(from, bytes);
+  Tensor output = bytes_at(to, prim == Prim::AllGather       ? bytes * ranks
+                               : prim == Prim::ReduceScatter ? bytes / ranks
+                                                             : bytes);
+  if (reduction != Reduction::None && reduction < Reduction::And) {
+    input = input.view(type.dtype);
+    output = output.view(type.dtype);
+  }
+  std::vector<int64_t> even;
+  std::vector<Tensor> outputs{output};
+  switch (prim) {
+    case Prim::AllGather: gloo._allgather_base(output, input)->wait(); break;
+    case Prim::AllToAll: gloo.alltoall_base(output, input, even, even)->wait(); break;
+    case Prim::ReduceScatter: gloo._reduce_scatter_base(output, input, {op_of(reduction)})->wait(); break;
+    default: std::memcpy(to, from, bytes); gloo.allreduce(outputs, {op_of(reduction)})->wait();
+  }
+}
+
+Tensor record(Request& request, Collective collective, Prim prim, Reduction reduction, const Tensor& flat) {
+  static auto& memo = *new engine::Lru<ir::FunctionPtr>(1 << 12);
+  const ir::Type type = collective.type;
+  const ir::Members members = collective.team->members();
+  const ir::Hash key =
+      ir::Hash().add(prim).add(reduction).add(type.dtype).add(type.shape).add(members.count).add(members.stride);
+  const ir::FunctionPtr function = *memo.find_or_make(key, [&] {
+    return ir::make_function(
+        {type}, [&](const ir::Values& x) { return ir::Values{ir::collective(prim, x[0], members, reduction)}; });
+  });
+  engine::Call call{.function = function, .inputs = {device::read(flat)}, .site = {request.op}};
+  collective.subject.add(key).add(request.root);
+  collective.line = device::user_line();
+  collective.cause = engine::current_cause();
+  collective.seat = collective.team->next_seat();
+  request.issued.push_back(collective.progress);
+  call.collective = std::make_shared<const Collective>(std::move(collective));
+  engine::ValuePtr result = std::move(engine::record(flat.device().index(), std::move(call))[0]);
+  const lower::Geometry geometry = lower::Geometry::contiguous(result->type);
+  return device::new_tensor(flat.device().index(), geometry, std::move(result));
+}
+
+}  // namespace
+
+Talk::Talk(std::shared_ptr<engine::Team> team, const char* op, peers::Words words)
+    : collective_{.team = std::move(team), .op = op, .line = device::user_line()} {
+  expect_company(*collective_.team, op);
+  collective_.seat = collective_.team->next_seat();
+  peers::Offer offer{
+      peers::Offer::Kind::Talk, {collective_.seat}, ir::Hash().add(std::string_view(op)), std::move(words)};
+  if (const auto& liaison = collective_.team->liaison) {
+    liaison->decline(collective_.seat);
+    ticket_ = liaison->offer(std::move(offer));
+  } else {
+    ticket_ = std::make_shared<peers::Ticket>(std::move(offer));
+  }
+}
+
+bool Talk::has_ended(peers::Clock::time_point deadline) const {
+  const auto& liaison = collective_.team->liaison;
+  if (!liaison) return true;
+  const peers::Clock::time_point last = started_ + collective_.team->timeout.load();
+  const bool is_open = liaison->wait(*ticket_, std::min(deadline, last)).outcome == peers::Outcome::Open;
+  if (is_open && peers::Clock::now() < last) return false;
+  const bool has_timed_out = is_open && liaison->withdraw(ticket_, /*by_force=*/true);
+  const peers::Verdict verdict = liaison->verdict(*ticket_);
+  if (verdict.outcome != peers::Outcome::Agreed)
+    std::rethrow_exception(failure_of(collective_, verdict, has_timed_out));
+  return true;
+}
+
+const peers::Words& Talk::result() const {
+  has_ended(peers::Clock::time_point::max());
+  return ticket_->offer.terms;
+}
+
+Tensor Channel::issue(Request& request, Prim prim, const Tensor& flat, Reduction reduction) {
+  expect_company(*team_, request.op);
+  if (size() == 1 || flat.numel() == 0) return flat.clone();
+  const ir::Type type{flat.scalar_type(), {flat.numel()}};
+  Collective collective{.team = team_, .op = request.op, .type = type};
+  collective.subject.add(std::string_view(request.op));
+  collective.carry = [=, gloo = gloo_](const void* from, void* to) { carry(*gloo, prim, reduction, type, from, to); };
+  return record(request, std::move(collective), prim, reduction, flat);
+}
+
+Tensor Channel::transfer(Request& request, const Tensor& flat, int sender, int receiver, int tag) {
+  expect_company(*team_, request.op);
+  const bool sends = sender == rank();
+  const int other = sends ? receiver : sender;
+  TORCH_CHECK_VALUE(other >= 0 && other < size() && other != rank(), request.op, "(): expected another rank below ",
+                    size(), ", got ", other);
+  if (flat.numel() == 0) return flat;
+  const ir::Type type{flat.scalar_type(), {flat.numel()}};
+  Collective collective{.op = request.op, .type = type, .is_pairwise = true};
+  {
+    const std::scoped_lock lock(mutex_);
+    auto& pair = pairs_[{sender, receiver, tag}];
+    const peers::Group& all = *team_->group;
+    const uint64_t id = ir::Hash().add(all.id).add(sender).add(receiver).add(tag).low;
+    if (!pair) {
+      pair = std::make_shared<engine::Team>(peers::Group{id, {all.ranks[sender], all.ranks[receiver]}, !sends},
+                                            team_->liaison, team_->timeout);
+    }
+    collective.team = pair;
+  }
+  collective.carry = [=, gloo = gloo_](const void* from, void* to) {
+    std::vector<Tensor> data{bytes_at(sends ? from : to, type.bytes())};
+    (sends ? gloo->send(data, other, 0) : gloo->recv(data, other, 0))->wait();
+  };
+  return record(request, std::move(collective), Prim::Permute, Reduction::None, flat);
+}
+
+}  // namespace torchtpu::distributed

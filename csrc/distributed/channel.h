@@ -1,0 +1,60 @@
+// One group's collectives on flat tensors, as calls in the device's queue.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "engine/collective.h"
+
+namespace torchtpu::distributed {
+
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+// All that one call of the backend issues.
+struct Request {
+  const char* op;
+  int64_t root = -1;
+  std::vector<std::shared_ptr<const engine::Progress>> issued{};
+};
+
+// A collective that the ranks' hosts carry out among themselves.
+class Talk {
+ public:
+  Talk(std::shared_ptr<engine::Team> team, const char* op, peers::Words words);
+
+  const engine::Team& team() const { return *collective_.team; }
+
+  // Raises if it has failed.
+  bool has_ended(peers::Clock::time_point deadline) const;
+
+  // Waits, and gives the elementwise maximum of all ranks' words.
+  const peers::Words& result() const;
+
+ private:
+  engine::Collective collective_;
+  peers::TicketPtr ticket_;
+  peers::Clock::time_point started_ = peers::Clock::now();
+};
+
+class Channel {
+ public:
+  // `gloo` carries the data on the CPU plugin, and is otherwise null.
+  Channel(std::shared_ptr<engine::Team> team, BackendPtr gloo) : team_(std::move(team)), gloo_(std::move(gloo)) {}
+
+  const std::shared_ptr<engine::Team>& team() const { return team_; }
+  int64_t size() const { return team_->members().count; }
+  int64_t rank() const { return static_cast<int64_t>(team_->group->position); }
+
+  // A reduction takes the dtypes that Gloo does.
+  at::Tensor issue(Request& request, ir::Prim prim, const at::Tensor& flat, ir::Reduction reduction = {});
+
+  // Gives the receiver the sender's `flat`. The receiver's own tells only the type.
+  at::Tensor transfer(Request& request, const at::Tensor& flat, int sender, int receiver, int tag);
+
+ private:
+  const std::shared_ptr<engine::Team> team_;
+  const BackendPtr gloo_;
+  std::mutex mutex_;
+  std::map<std::tuple<int, int, int>, std::shared_ptr<engine::Team>> pairs_;
+};
+
+}  // namespace torchtpu::distributed

@@ -1,0 +1,98 @@
+// Has ranks agree on each launch that links them, and on one order for all such launches.
+//
+// A ticket passes through its groups twice. The first pass finds out whether all have offered the same. It binds
+// nobody, can take as long as a rank likes, and many can be under way. The second needs only the liaisons' threads, so
+// it ends promptly. It counts the last votes, merges the terms and takes the greatest of the ranks' clocks. Launches go
+// in the order of those clocks (Skeen's algorithm), so no two ranks start two programs in opposite orders.
+#pragma once
+
+#include <condition_variable>
+#include <thread>
+
+#include "ir/hash.h"
+#include "peers/meetings.h"
+
+namespace torchtpu::peers {
+
+struct Offer {
+  enum class Kind : uint8_t {
+    Fused,  // A program with other work in it. It is no error if the ranks differ.
+    Alone,  // One collective, as a program.
+    Talk,   // One collective that needs no launch.
+  } kind;
+  std::vector<Seat> seats;  // The first of each group that it uses.
+  ir::Hash subject;         // What must be equal.
+  Words terms{};            // What may differ. The outcome is the elementwise maximum.
+  uint64_t wish = 0;        // Becomes the maximum even if the subjects differ, so that the next offers may not.
+};
+
+enum class Outcome : uint8_t { Open, Agreed, Differs, Withdrawn, Lost };
+
+struct Verdict {
+  Outcome outcome = Outcome::Open;
+  int lost = -1;
+  bool is_due = false;  // Agreed, and every earlier launch has been released.
+};
+
+// Its fields are the liaison's.
+struct Ticket {
+  Offer offer;  // Once agreed, with the merged terms.
+  Verdict verdict{};
+  size_t offered = 0;          // Seats whose first meeting we have joined.
+  std::vector<size_t> owed{};  // Seats whose members will all come to the second.
+  uint64_t clock = 0;          // Not 0 from the second pass on.
+};
+using TicketPtr = std::shared_ptr<Ticket>;
+
+// Any thread may use it. Its own thread takes no other lock, so no device can hold it up.
+class Liaison {
+ public:
+  // `on_change` is called, under the lock, whenever a verdict may have changed.
+  Liaison(int rank, const std::string& host, std::function<void()> on_change);
+  ~Liaison();
+  Liaison(const Liaison&) = delete;
+  Liaison& operator=(const Liaison&) = delete;
+
+  int rank() const { return rank_; }
+  const Address& address() const { return mailbox_.address(); }
+  void introduce(int rank, Address address, int64_t device);
+  std::optional<int64_t> device_of(int rank);
+
+  TicketPtr offer(Offer offer);
+
+  // Tells those who offer a fused program that begins at `seat` that we will not.
+  void decline(const Seat& seat);
+
+  Verdict verdict(const Ticket& ticket);
+  Verdict wait(const Ticket& ticket, Clock::time_point deadline);
+
+  // Gives false if it is too late. With `by_force` it never is, but the other ranks may go on without us.
+  bool withdraw(const TicketPtr& ticket, bool by_force = false);
+
+  // Lets the next launch be due.
+  void release(const Ticket& ticket);
+
+  // Since when another rank has waited for us at `seat`.
+  std::optional<Clock::time_point> awaited_since(const Seat& seat);
+
+ private:
+  void serve();
+  void join_first(const TicketPtr& ticket, Words words);
+  void join_second(const TicketPtr& ticket, Words words);
+  void end(const TicketPtr& ticket, Outcome outcome, int lost = -1);
+  void announce();
+
+  const int rank_;
+  const std::function<void()> on_change_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Mailbox mailbox_;
+  Meetings meetings_{mailbox_};
+  std::map<int, int64_t> devices_;
+  std::map<uint64_t, const Ticket*> order_;  // By clock, which is only a lower bound until the ticket is agreed.
+  uint64_t clock_ = 0;
+  std::optional<Clock::time_point> closed_at_;
+  std::thread thread_;
+};
+
+}  // namespace torchtpu::peers

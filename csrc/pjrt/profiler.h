@@ -1,0 +1,26 @@
+// A plugin's own profiler, whose traces XProf reads.
+#pragma once
+
+#include "pjrt/api.h"
+
+namespace torchtpu::pjrt {
+
+struct ProfilerTable;
+
+class Profiler {
+ public:
+  static bool is_offered_by(const Api& api) { return api.extension(PJRT_Extension_Type_Profiler) != nullptr; }
+
+  explicit Profiler(const Api& api);  // Starts it.
+  ~Profiler();
+  Profiler(const Profiler&) = delete;
+  Profiler& operator=(const Profiler&) = delete;
+
+  std::string stop();  // Gives a serialized XSpace.
+
+ private:
+  const ProfilerTable& table_;
+  void* session_ = nullptr;
+};
+
+}  // namespace torchtpu::pjrt

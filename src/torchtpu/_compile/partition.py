@@ -1,0 +1,63 @@
+"""Chooses what a compiled forward pass saves for its backward pass: what eager mode would."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import default_partition, must_recompute
+from torch.utils.checkpoint import CheckpointPolicy
+
+from torchtpu._compile.packing import pack_saved
+from torchtpu._compile.stages import is_random
+
+aten = torch.ops.aten
+
+_VIEWS_OF_THE_WHOLE = (aten.detach.default, aten.t.default, aten.transpose.int, aten.permute.default, aten.view.default)
+
+
+def _save_draw(node: fx.Node) -> None:
+    """PyTorch can replay random numbers only on the devices that it knows. Of dropout, the mask alone is kept."""
+    parts = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    if node.target is aten.native_dropout.default and node.args[2] is not False and len(parts) == 2:
+        (x, probability, _), result = node.args, parts.pop(0)
+        if isinstance(probability, float) and probability < 1:
+            result.prepend(parts[1])
+            result.target, result.args = aten.native_dropout_backward.default, (x, parts[1], 1 / (1 - probability))
+        else:
+            parts[0] = result
+    for saved in (node, *parts.values()):
+        saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def _is_free_to_retake(node: fx.Node) -> bool:
+    if node.target not in _VIEWS_OF_THE_WHOLE or _is_backward(node):
+        return False
+    return "recompute" not in node.meta and "recompute" not in node.all_input_nodes[0].meta
+
+
+def _retake_views(user: fx.Node) -> None:
+    """A saved view would be a copy: it would keep a weight that FSDP2 has freed, and hide a write to its base."""
+    for view in filter(_is_free_to_retake, user.all_input_nodes):
+        with user.graph.inserting_before(user):
+            again = user.graph.node_copy(view)
+        again.meta["partitioner_tag"] = "is_backward"
+        user.replace_input_with(view, again)
+        _retake_views(again)
+
+
+def partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """XLA usually sees both halves as one program, so only what the user has checkpointed is recomputed."""
+    for node in list(joint.graph.nodes):
+        if must_recompute(node) and is_random(node):
+            _save_draw(node)
+        if _is_backward(node):
+            _retake_views(node)
+    joint.recompile()
+    forward, backward = default_partition(joint, *arguments, **options)
+    pack_saved(forward, backward, options["num_fwd_outputs"])
+    return forward, backward

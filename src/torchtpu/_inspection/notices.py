@@ -1,0 +1,54 @@
+"""Hands what the engine has done to whoever asks: reports, guards and the logger "torchtpu"."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+from torchtpu import _C, _frames
+
+Listener = Callable[[_C.Notice], None]
+
+_log = logging.getLogger("torchtpu")
+_listeners: list[Listener] = []
+_LEVELS = {"compile": logging.INFO, "fallback": logging.INFO, "cut": logging.DEBUG, "read": logging.DEBUG}
+
+
+def _is_logged(level: int) -> bool:
+    """Only a level of its own counts, or a script that logs at INFO would get a line for every compile."""
+    return logging.NOTSET < _log.level <= level
+
+
+def _tell(notice: _C.Notice) -> None:
+    if _is_logged(level := _LEVELS[notice.kind]):
+        took = f" ({notice.seconds():.2f} s)" if notice.kind == "compile" else ""
+        _log.log(level, "%s at %s%s: %s", notice.kind, notice.line, took, notice.text)
+    for listener in list(_listeners):
+        listener(notice)
+
+
+def _update() -> None:
+    _C.set_explaining(bool(_listeners) or _is_logged(logging.INFO))
+
+
+def listen() -> None:
+    def set_level(level: int | str) -> None:
+        logging.Logger.setLevel(_log, level)
+        _update()
+
+    _log.setLevel = set_level  # type: ignore[method-assign]
+    _C.set_listener(_frames.hidden_from_dynamo(_tell))
+    _update()
+
+
+@contextlib.contextmanager
+def heard_by(listener: Listener) -> Iterator[None]:
+    """It moves no cut: at either end it only launches a step that has ended already."""
+    _C.flush_if_due()
+    _listeners.append(listener)
+    _update()
+    try:
+        yield
+        _C.flush_if_due()
+    finally:
+        _listeners.remove(listener)
+        _update()

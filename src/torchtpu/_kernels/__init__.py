@@ -1,0 +1,1 @@
+"""Kernels: the user's own from JAX, and ours for long attention and for mixtures of experts."""

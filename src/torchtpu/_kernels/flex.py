@@ -1,0 +1,137 @@
+"""`flex_attention` as a loop over the blocks that its mask leaves."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._higher_order_ops.flex_attention import _permute_strides
+from torch.nn.attention import flex_attention as theirs
+
+from torchtpu._decompositions.table import positions, wide
+from torchtpu._kernels import blocks
+from torchtpu._kernels.blocks import BLOCK, Tile
+
+_LN_2 = math.log(2)  # PyTorch's op counts in powers of two.
+_PARTIAL, _FULL = 1, 2
+
+
+def _padded(x: Tensor, dim: int, size: int) -> Tensor:
+    return F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, size - x.size(dim)))
+
+
+def _kinds(counts: Tensor | None, columns: Tensor | None, width: int, kind: int) -> Tensor | int:
+    """A block mask's lists of columns, as a table that holds `kind` at each."""
+    if counts is None or columns is None:
+        return 0
+    listed = torch.where(positions(columns.size(-1), columns) < counts[..., None], columns.clamp(max=width), width)
+    table = columns.new_zeros(*columns.shape[:-1], width + 1).scatter(-1, listed.long(), kind)[..., :width]
+    return table.reshape((1,) * (4 - table.dim()) + table.shape)
+
+
+class _Flex:
+    """Its blocks are whole numbers of the mask's, near the size that suits the device."""
+
+    def __init__(
+        self, q: Tensor, k: Tensor, score_mod: Any, mask: Any, scale: float, score_buffers: Any, mask_buffers: Any
+    ) -> None:
+        if len(k) not in (1, len(q)):
+            raise RuntimeError(f"flex_attention(): expected keys for a batch of 1 or {len(q)}, got {len(k)}")
+        self._batch, self._lengths = len(q), (q.size(2), k.size(2))
+        self._score_mod, self._mask_mod = score_mod, mask[-1]
+        self._buffers, self._count = [*score_buffers, *mask_buffers], len(score_buffers)
+        has_table = mask[-2] != theirs._LARGE_SPARSE_BLOCK_SIZE
+        self._units = [
+            min(unit, length) if has_table else 1 for unit, length in zip(mask[-3:-1], self._lengths, strict=True)
+        ]
+        units = [-(-length // unit) for length, unit in zip(self._lengths, self._units, strict=True)]
+        widths = [min(max(BLOCK // unit, 1), count) for unit, count in zip(self._units, units, strict=True)]
+        grid = [-(-count // width) for count, width in zip(units, widths, strict=True)]
+        self._sizes = [count * width * unit for count, width, unit in zip(grid, widths, self._units, strict=True)]
+        table: Any = q.new_full((1, 1, 1, 1), _PARTIAL, dtype=torch.int)
+        if has_table:
+            table = _kinds(mask[2], mask[3], units[1], _PARTIAL) | _kinds(mask[4], mask[5], units[1], _FULL)
+            table = _padded(_padded(table, 2, grid[0] * widths[0]), 3, grid[1] * widths[1])
+        table = blocks.tiled(table, *grid)
+        active = table.flatten(2).any(2).expand(grid)
+        extras = [*(x for x in self._buffers if isinstance(x, Tensor)), table]
+        self.blocks = blocks.Blocks(active, scale, extras, self._modify, checks=True)
+
+    def _modify(self, scores: Tensor, tile: Tile, *extras: Tensor) -> Tensor:
+        tensors = iter(extras)
+        buffers = [next(tensors) if isinstance(x, Tensor) else x for x in self._buffers]
+        last = [length - 1 for length in self._lengths]
+        places = [positions(len(scores), scores), positions(scores.size(1), scores)]
+        places += [tile.queries.clamp(max=last[0]), tile.keys.clamp(max=last[1])]
+
+        def over_tile(function: Callable[..., Tensor], own: Sequence[Any], *first: Tensor) -> Tensor:
+            mapped = theirs._vmap_for_bhqkv(function, prefix=(0,) * len(first), suffix=(None,) * len(own))
+            with TransformGetItemToIndex():
+                return mapped(*first, *places, *own)
+
+        kinds = tile.of(extras[-1])
+        for dim, unit in enumerate(self._units, 2):
+            kinds = kinds.repeat_interleave(unit, dim) if kinds.size(dim) > 1 else kinds
+        counts = (kinds >= _FULL) | ((kinds == _PARTIAL) & over_tile(self._mask_mod, buffers[self._count :]))
+        counts = counts & (tile.queries <= last[0])[:, None] & (tile.keys <= last[1])
+        return torch.where(
+            counts, over_tile(self._score_mod, buffers[: self._count], scores).to(scores.dtype), -torch.inf
+        )
+
+    def rows(self, x: Tensor) -> Tensor:
+        return _padded(x, 2, self._sizes[0])
+
+    def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        return [
+            self.rows(q),
+            *(_padded(x.to(q.dtype), 2, self._sizes[1]).expand(self._batch, -1, -1, -1) for x in (k, v)),
+        ]
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Any,
+    mask: Any,
+    scale: float,
+    _options: object,
+    score_buffers: Any = (),
+    mask_buffers: Any = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    flex = _Flex(q, k, score_mod, mask, scale, score_buffers, mask_buffers)
+    output, logsumexp, peak = (x[:, :, : q.size(2)] for x in flex.blocks.forward(*flex.inputs(q, k, v)))
+    return _permute_strides(output, q.stride()), (logsumexp / _LN_2).contiguous(), (peak / _LN_2).contiguous()
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    grad: Tensor | None,
+    logsumexp_grad: Tensor | None,
+    score_mod: Any,
+    joint: Any,
+    mask: Any,
+    scale: float,
+    _options: object,
+    score_buffers: Any = (),
+    mask_buffers: Any = (),
+) -> tuple[Any, ...]:
+    flex = _Flex(q, k, score_mod, mask, scale, score_buffers, mask_buffers)
+    grad = torch.zeros_like(output) if grad is None else grad
+    common = (wide(output) * wide(grad)).sum(-1) - (0 if logsumexp_grad is None else logsumexp_grad / _LN_2)
+    # PyTorch's joint graph gives the gradients of the score and the four positions, and then those of the buffers.
+    wanted = [x is not None for x in joint.graph.output_node().args[0][5:]] if joint else [False] * len(score_buffers)
+    of_tensors = [counts for counts, x in zip(wanted, score_buffers, strict=True) if isinstance(x, Tensor)]
+    learned = [place for place, counts in enumerate(of_tensors) if counts]
+    logsumexp, grad, common = map(flex.rows, (logsumexp * _LN_2, grad, common))
+    grads = iter(flex.blocks.backward(flex.inputs(q, k, v), logsumexp, grad, common, learned))
+    ours = [next(grads)[:, :, : x.size(2)].sum_to_size(x.shape).to(x.dtype) for x in (q, k, v)]
+    laid_out = [_permute_strides(each, x.stride()) for each, x in zip(ours, (q, k, v), strict=True)]
+    return *laid_out, tuple(next(grads) if counts else None for counts in wanted)

@@ -1,0 +1,48 @@
+"""What a program sends between chips, and a projection of how long that takes."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torchtpu import _chips
+from torchtpu._rehearsal.hlo import Instruction, Transfer
+
+_HOP_SECONDS = 1e-6
+
+METHOD = (
+    "Projected times add the collectives to the compiler's estimates, in its schedule and at the published link "
+    "speeds, halved on a slice without wraparound. They assume that a group gets all links, and 1 µs a hop."
+)
+
+
+@dataclass
+class Traffic:
+    """Of one device. Bytes are by the kind of collective."""
+
+    sent: Counter[str] = field(default_factory=Counter)
+    overlapped: Counter[str] = field(default_factory=Counter)  # Those that travel while something computes.
+    seconds: float = 0  # Of compute, and of the waits for collectives.
+
+
+def _duration(transfer: Transfer, target: _chips.Target) -> float:
+    share = 1 if target.wraps_around else 0.5
+    hops = sum(side - 1 for side in target.shape) / (2 * share)
+    return transfer.sent_bytes / (share * target.generation.link_bytes_per_second) + hops * _HOP_SECONDS
+
+
+def project(instructions: Iterable[Instruction], target: _chips.Target) -> Traffic:
+    """The links carry one collective at a time."""
+    traffic, links_free_at, computed = Traffic(), 0.0, 0
+    under_way: dict[Transfer, tuple[float, int]] = {}
+    for instruction in instructions:
+        for transfer in instruction.begins:
+            links_free_at = max(links_free_at, traffic.seconds) + _duration(transfer, target)
+            under_way[transfer] = links_free_at, computed
+        for transfer in instruction.ends:
+            arrives_at, computed_before = under_way.pop(transfer)
+            traffic.seconds = max(traffic.seconds, arrives_at)
+            traffic.sent[transfer.kind] += transfer.sent_bytes
+            traffic.overlapped[transfer.kind] += transfer.sent_bytes * (computed > computed_before)
+        traffic.seconds += instruction.cycles / target.generation.hertz
+        computed += instruction.cycles
+    return traffic

@@ -1,0 +1,150 @@
+"""Attention over long sequences: blockwise, by splash, and `flex_attention`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, counting, on
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from torchtpu import _C
+
+GIB = 1 << 30
+
+
+def operands(queries, keys, width=16, heads=(2, 2), batch=1, dtype=torch.float32):
+    shapes = [(batch, heads[0], queries, width), *[(batch, heads[1], keys, width)] * 2]
+    return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+
+
+def with_gradients(attend, *leaves, **options):
+    result = attend(*leaves[:3], **options)
+    return result.detach(), *torch.autograd.grad(result.float().sin().sum(), leaves)
+
+
+def sdpa(device, leaves, **options):
+    return with_gradients(F.scaled_dot_product_attention, *on(device, leaves), **on(device, options))
+
+
+def blank_row(queries, keys):
+    mask = torch.rand(queries, keys) > 0.5
+    mask[3] = False
+    return mask
+
+
+OPTIONS = {
+    "causal": lambda *_: {"is_causal": True},
+    "plain": lambda *_: {"scale": 0.1},
+    "padded": lambda _, keys: {"attn_mask": (torch.arange(keys) < torch.tensor([[keys], [700]]))[:, None, None]},
+    "masked": lambda *lengths: {"attn_mask": blank_row(*lengths)},
+    "biased": lambda *lengths: {"attn_mask": torch.randn(lengths)},
+}
+
+
+def test_the_blockwise_form_matches_the_cpu_at_4096():
+    leaves = operands(4096, 4096, 128)
+    assert_close(sdpa("tpu", leaves, is_causal=True), sdpa("cpu", leaves, is_causal=True), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_blockwise_form_takes_short_blocks_and_grouped_heads(name):
+    leaves, options = operands(2000, 2200, 8, (4, 2), 2), OPTIONS[name](2000, 2200) | {"enable_gqa": True}
+    assert_close(sdpa("tpu", leaves, **options), sdpa("cpu", leaves, **options), rtol=1e-4, atol=1e-4)
+
+
+def test_blockwise_dropout_draws_the_mask_of_the_plain_form():
+    leaves, results = operands(2100, 2100, 8, (1, 1)), []
+    try:
+        for uses_kernels in (False, True):
+            _C.set_uses_kernels(uses_kernels)
+            torch.manual_seed(1)
+            results.append(sdpa("tpu", leaves, dropout_p=0.3))
+    finally:
+        _C.set_uses_kernels(True)
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["causal", "padded", *(pytest.param(x, marks=pytest.mark.long) for x in ("plain", "masked", "biased"))],
+)
+def test_splash_matches_the_cpu(name):
+    leaves = operands(2100, 2100, 64, (2, 1), 2, torch.bfloat16)
+    options = OPTIONS[name](2100, 2100) | {"enable_gqa": True}
+    with torch.tpu.rehearse("v6e", run=True) as report:
+        actual = on("cpu", sdpa("tpu", leaves, **options))
+    assert "splash attention" in {kernel["kernel"] for kernel in report.kernels}
+    for ours, exact in zip(actual, sdpa("cpu", [x.float() for x in leaves], **options), strict=True):
+        assert (ours - exact).abs().max() < 0.02 * exact.abs().max()
+
+
+@pytest.mark.parametrize(("dtype", "kernel"), [(torch.bfloat16, "splash"), (torch.float32, "blockwise")])
+def test_causal_attention_at_32768_fits_in_4_gib(dtype, kernel):
+    with torch.tpu.rehearse("v5e") as report:
+        leaves = [torch.ones(1, 16, 32768, 128, dtype=dtype, device="tpu", requires_grad=True) for _ in range(3)]
+        F.scaled_dot_product_attention(*leaves, is_causal=True).sum().backward()
+    assert report.hbm_bytes < 4 * GIB
+    assert {found["kernel"] for found in report.kernels} == {f"{kernel} attention"}
+
+
+@pytest.mark.long
+def test_changing_lengths_share_programs_that_hold_the_kernel():
+    _C.forget_programs()
+    lengths = (4096 - torch.randperm(1900)[:60]).tolist()
+    with torch.tpu.rehearse("v6e") as report:
+        layer = torch.nn.Linear(256, 768, dtype=torch.bfloat16, device="tpu")
+        optimizer = torch.optim.SGD(layer.parameters())
+        for length in [4096, *lengths]:
+            x = torch.ones(1, length, 256, dtype=torch.bfloat16, device="tpu")
+            heads = layer(x).view(1, length, 3, 2, 128).permute(2, 0, 3, 1, 4)
+            F.scaled_dot_product_attention(*heads, is_causal=True).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert 0 < sum("tpu_custom_call" in program.stablehlo for program in report.programs) <= len(report.programs) <= 16
+
+
+def test_asking_for_a_fused_kernel_of_cuda_gives_ours():
+    leaves = on("tpu", operands(8, 8))
+    for backend, chosen in (
+        ("FLASH_ATTENTION", "OVERRIDEABLE"),
+        ("EFFICIENT_ATTENTION", "OVERRIDEABLE"),
+        ("MATH", "MATH"),
+    ):
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            assert torch._fused_sdp_choice(*leaves) == getattr(SDPBackend, chosen).value
+
+
+def window(_batch, _head, query, key):
+    return (key <= query) & (query - key < 300)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+def test_flex_attention_with_a_score_function_a_block_mask_and_a_learned_buffer(compiles):
+    leaves = [*operands(700, 900, 16, (4, 2), 2), torch.rand(4, requires_grad=True)]
+    ours, queries, keys = on("tpu", leaves), torch.arange(700)[:, None], torch.arange(900)
+
+    def sloped(score, _batch, head, query, key):
+        return score + ours[3][head] * (key - query) / 100
+
+    mask = create_block_mask(window, None, None, 700, 900, device="tpu")
+    attend = torch.compile(flex_attention, fullgraph=True) if compiles else flex_attention
+    with counting() as counts:
+        actual = with_gradients(attend, *ours, score_mod=sloped, block_mask=mask, enable_gqa=True)
+    bias = (leaves[3][:, None, None] * (keys - queries) / 100).masked_fill(~window(0, 0, queries, keys), -torch.inf)
+    expected = with_gradients(F.scaled_dot_product_attention, *leaves, attn_mask=bias, enable_gqa=True)
+    assert counts["host_reads"] == 0
+    assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_linear_in_memory():
+    def peak(length):
+        with torch.tpu.rehearse("v5e") as report:
+            mask = create_block_mask(window, None, None, length, length, device="tpu")
+            leaves = [torch.ones(1, 8, length, 128, device="tpu").bfloat16().requires_grad_() for _ in range(3)]
+            report.clear()
+            flex_attention(*leaves, block_mask=mask).sum().backward()
+        return max(program.hbm_bytes for program in report.programs)
+
+    assert peak(131072) < 2.1 * peak(65536)  # Shorter ones live in part in the chip's vector memory.
