@@ -9,6 +9,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import run_python
 
 # An op, and a letter for each dimension of each operand.
 OPS = {
@@ -46,3 +47,18 @@ def test_an_op_sees_each_update_of_each_operand(name, seed):
         for operands in (here, there):
             operands[step % len(operands)].neg_()
         torch.tpu.synchronize()
+
+
+def test_a_product_sees_an_update_of_its_weight_on_any_processor():
+    """The flag makes the CPU plugin choose XNNPACK wherever it is allowed to."""
+    script = """
+        import torch
+        for mode in ("DEBUG", "STRICT", "FUSED"):
+            torch.tpu.eager_mode = torch.tpu.EagerMode[mode]
+            x, weight = torch.ones(64, 64).to("tpu"), torch.ones(64, 64).to("tpu")
+            for _ in range(3):
+                print(*(x @ weight).cpu().unique().int().tolist())
+                weight.add_(1).cpu()
+    """
+    flag = "--xla_cpu_experimental_xnn_graph_fusion_mode=XNN_GRAPH_FUSION_MODE_BYPASS_COST_MODEL"
+    assert run_python(script, XLA_FLAGS=flag).stdout.split() == ["64", "128", "192"] * 3

@@ -204,3 +204,26 @@ def test_each_slice_of_a_concatenation_has_its_own_elements():
         return [joined[start:end:step] * 2 for start in range(6) for end in range(start + 1, 7) for step in (1, 2)]
 
     assert_matches_cpu(slices, torch.randn(2), torch.randn(2), torch.randn(2))
+
+
+def test_each_batch_of_a_token_buffer_has_its_own_tokens(mode):
+    def batches(tokens):
+        return [tokens[start : start + 36].view(4, 9)[:, :-1] + 0 for start in (0, 5, 333, 0)]
+
+    assert_matches_cpu(batches, torch.arange(900))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_geometry_is_read_and_written_at_any_offsets_in_any_order(seed):
+    """What is memoised for one offset must not serve another, which may need a gather where the first had a slice."""
+    draws = random.Random(seed)
+    rows, columns, step = draws.randint(2, 4), draws.randint(2, 6), draws.randint(1, 2)
+    pitch = columns * step + draws.randint(1, 3)
+    offsets = draws.sample(range(1, 3 * pitch), 5)
+    offsets.insert(draws.choice([0, 0, 2]), 0)
+
+    def program(x):
+        windows = [x.as_strided((rows, columns), (pitch, step), offset) for offset in offsets]
+        return [window * 2 for window in windows], [window.add_(i).clone() for i, window in enumerate(windows)], x
+
+    assert_matches_cpu(program, torch.arange(8.0 * pitch).view(draws.choice([(-1,), (8, pitch), (2, -1)])))
