@@ -43,6 +43,8 @@ class Splash:
         sizes = kernels.BlockSizes(*[BLOCK] * (8 if backward else 3))  # type: ignore[arg-type]
         made = kernels.make_splash_mha_single_device(mask, block_sizes=sizes, save_residuals=True)
         if not backward:
+            # JAX 0.10 has made a tracer of this flag, and would branch on it, only to name a scope.
+            made.fwd_mask_info = made.fwd_mask_info._replace(is_dynamic_mask=None)
             output, (logsumexp,) = made(q, k, v, segments)
             return output, logsumexp
 
