@@ -11,8 +11,8 @@ export TPU_SKIP_MDS_QUERY := 1
 export JAX_PLATFORMS := cpu
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test test-long test-strict test-programs test-install test-vllm test-torchtitan test-address
-.PHONY: test-thread stress sweep benchmark benchmark-vllm cycles lint tidy format
+.PHONY: build has-libtpu demo test test-long test-tpu test-strict test-programs test-install test-vllm test-torchtitan
+.PHONY: test-address test-thread stress sweep benchmark benchmark-vllm cycles lint tidy format
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -28,16 +28,26 @@ $(BIN)/python:
 
 build: .venv/built
 
+# It comes first among a target's prerequisites, so that nobody waits for a build to hear this.
+has-libtpu:
+	$(if $(wildcard .venv/$(PACKAGES)/libtpu/libtpu.so),@:,$(error .venv has no libtpu, the TPU compiler. \
+		It comes with torchtpu's extra [tpu]: see docs/testing.md))
+
 demo: build
 	$(BIN)/python examples/finetune_gpt2.py
 
-test: build .venv/libtpu.installed
+test: build
 	$(BIN)/pytest -n 2 --dist worksteal -m "not long"
 
-test-long: build .venv/libtpu.installed
+test-long: build
 	$(BIN)/pytest -n 2 --dist worksteal -m long
 
-test-strict: build .venv/libtpu.installed
+test-tpu: has-libtpu build .venv/vllm/installed .venv/torchtitan/installed
+	$(BIN)/pytest -n 2 --dist worksteal -m libtpu
+	.venv/vllm/bin/python -m pytest -m libtpu tests/apart/test_vllm.py
+	.venv/torchtitan/bin/python -m pytest -m libtpu tests/apart/test_torchtitan.py
+
+test-strict: build
 	TORCH_TPU_PLATFORM=$$(cd tests && $(BIN)/python -m strict_plugin) $(BIN)/pytest -n 2 --dist worksteal -m "not long"
 
 test-programs: build
@@ -54,19 +64,19 @@ test-install:
 	$(if $(filter vllm,$*),$(@D)/bin/pip install --quiet --no-deps vllm==0.32.0)
 	touch $@
 
-test-vllm: build .venv/libtpu.installed .venv/vllm/installed
+test-vllm: build .venv/vllm/installed
 	.venv/vllm/bin/python -m pytest tests/apart/test_vllm.py
 
-test-torchtitan: build .venv/libtpu.installed .venv/torchtitan/installed
+test-torchtitan: build .venv/torchtitan/installed
 	.venv/torchtitan/bin/python -m pytest tests/apart/test_torchtitan.py
 
-test-address test-thread: test-%: .venv/dev.installed .venv/libtpu.installed
+test-address test-thread: test-%: .venv/dev.installed
 	PYTHON=$(PYTHON) tests/sanitize.sh $*
 
-stress: build .venv/libtpu.installed
+stress: build
 	$(BIN)/pytest -n 2 -rP tests/apart/test_stress.py tests/test_abuse.py --rounds 20000
 
-sweep: build .venv/libtpu.installed
+sweep: build
 	cd tests && $(BIN)/python -m sweep --page ../docs/ops.md
 
 benchmark: build
@@ -81,7 +91,7 @@ benchmark: build
 benchmark-vllm: build .venv/vllm/installed
 	.venv/vllm/bin/python benchmarks/serving.py
 
-cycles: build .venv/libtpu.installed
+cycles: has-libtpu build
 	$(BIN)/python benchmarks/tpu_cycles.py llama,bert,resnet jax fused compiled strict as-run
 	$(BIN)/python benchmarks/shapes.py cycles
 

@@ -1,4 +1,4 @@
-"""Compiles what the device ran with the real TPU compiler, which needs no chip."""
+"""The programs that a TPU would get. Only compiling them needs libtpu, and nothing needs a chip."""
 
 import contextlib
 import os
@@ -8,7 +8,12 @@ from unittest import mock
 
 import environment  # noqa: F401
 
-from torchtpu import _C, _chipless, _chips
+from torchtpu import _C, _chipless, _chips, _platform
+from torchtpu._rehearsal.observer import Observer
+from torchtpu._rehearsal.report import MAX_LAUNCHES, observing
+
+HAS_LIBTPU = bool(_platform.libtpu())
+NO_LIBTPU = "libtpu, the TPU compiler, is not installed (it is torchtpu's extra [tpu])"
 
 
 @contextlib.contextmanager
@@ -31,6 +36,14 @@ def as_on_a_tpu():
         _C.exchange_targets_tpu(previous)
 
 
+@contextlib.contextmanager
+def recording_for(target, run=False):
+    """A rehearsal that compiles nothing. Gives its observer, whose `programs` each have a `text`."""
+    observer = Observer(MAX_LAUNCHES, stops_when_steady=False)
+    with observing(observer, run, _chips.parse_target(target)):
+        yield observer
+
+
 def compile_for_v5e(program):
     """Gives the bytes of HBM that the program needs."""
-    return sum(_chipless.topology(_chips.parse_target("v5e").generation).compile(program).footprint())
+    return sum(_chipless.compile_for(_chips.parse_target("v5e"), program).footprint())

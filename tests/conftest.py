@@ -1,6 +1,9 @@
+from collections import Counter
+
 import environment  # noqa: F401
 import pytest
 import torch
+from chipless import HAS_LIBTPU, NO_LIBTPU
 
 pytest.register_assert_rewrite("helpers")
 
@@ -28,3 +31,15 @@ def pytest_addoption(parser):
 @pytest.fixture
 def rounds(request):
     return request.config.getoption("rounds")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("libtpu"):
+            item.add_marker(pytest.mark.skipif(not HAS_LIBTPU, reason=NO_LIBTPU))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}", yellow=True)

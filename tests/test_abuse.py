@@ -165,6 +165,7 @@ def test_fuzzed_names_of_targets(rounds):
                 assert _chips.parse_target(target.name) == target and target.shape_chips >= target.chips
 
 
+@pytest.mark.libtpu
 def test_fuzzed_optimized_programs(rounds):
     with torch.tpu.rehearse("v5e") as report:
         _held = torch.ones(8, 8, device="tpu").cumsum(0).mm(torch.ones(8, 8).to("tpu"))

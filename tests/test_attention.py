@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from chipless import recording_for
 from helpers import assert_close, counting, on
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -64,20 +65,33 @@ def test_blockwise_dropout_draws_the_mask_of_the_plain_form():
     assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["causal", "padded", *(pytest.param(x, marks=pytest.mark.long) for x in ("plain", "masked", "biased"))],
-)
+SPLASH_CASES = ["causal", "padded", *(pytest.param(x, marks=pytest.mark.long) for x in ("plain", "masked", "biased"))]
+
+
+def splash_arguments(name):
+    return operands(2100, 2100, 64, (2, 1), 2, torch.bfloat16), OPTIONS[name](2100, 2100) | {"enable_gqa": True}
+
+
+@pytest.mark.parametrize("name", SPLASH_CASES)
 def test_splash_matches_the_cpu(name):
-    leaves = operands(2100, 2100, 64, (2, 1), 2, torch.bfloat16)
-    options = OPTIONS[name](2100, 2100) | {"enable_gqa": True}
-    with torch.tpu.rehearse("v6e", run=True) as report:
+    leaves, options = splash_arguments(name)
+    with recording_for("v6e", run=True) as observer:
         actual = on("cpu", sdpa("tpu", leaves, **options))
-    assert "splash attention" in {kernel["kernel"] for kernel in report.kernels}
+    assert any("tpu_custom_call" in program.text for program in observer.programs)
     for ours, exact in zip(actual, sdpa("cpu", [x.float() for x in leaves], **options), strict=True):
         assert (ours - exact).abs().max() < 0.02 * exact.abs().max()
 
 
+@pytest.mark.libtpu
+@pytest.mark.parametrize("name", SPLASH_CASES)
+def test_splash_compiles_for_a_v6e(name):
+    leaves, options = splash_arguments(name)
+    with torch.tpu.rehearse("v6e", run=True) as report:
+        on("cpu", sdpa("tpu", leaves, **options))
+    assert "splash attention" in {kernel["kernel"] for kernel in report.kernels}
+
+
+@pytest.mark.libtpu
 @pytest.mark.parametrize(("dtype", "kernel"), [(torch.bfloat16, "splash"), (torch.float32, "blockwise")])
 def test_causal_attention_at_32768_fits_in_4_gib(dtype, kernel):
     with torch.tpu.rehearse("v5e") as report:
@@ -87,20 +101,33 @@ def test_causal_attention_at_32768_fits_in_4_gib(dtype, kernel):
     assert {found["kernel"] for found in report.kernels} == {f"{kernel} attention"}
 
 
-@pytest.mark.long
-def test_changing_lengths_share_programs_that_hold_the_kernel():
+def train_on_changing_lengths():
     _C.forget_programs()
     lengths = (4096 - torch.randperm(1900)[:60]).tolist()
+    layer = torch.nn.Linear(256, 768, dtype=torch.bfloat16, device="tpu")
+    optimizer = torch.optim.SGD(layer.parameters())
+    for length in [4096, *lengths]:
+        x = torch.ones(1, length, 256, dtype=torch.bfloat16, device="tpu")
+        heads = layer(x).view(1, length, 3, 2, 128).permute(2, 0, 3, 1, 4)
+        F.scaled_dot_product_attention(*heads, is_causal=True).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return layer
+
+
+@pytest.mark.long
+def test_changing_lengths_share_programs_that_hold_the_kernel():
+    with recording_for("v6e") as observer:
+        _held = train_on_changing_lengths()
+    assert 0 < sum("tpu_custom_call" in program.text for program in observer.programs) <= len(observer.programs) <= 16
+
+
+@pytest.mark.libtpu
+@pytest.mark.long
+def test_the_programs_of_changing_lengths_compile_for_a_v6e():
     with torch.tpu.rehearse("v6e") as report:
-        layer = torch.nn.Linear(256, 768, dtype=torch.bfloat16, device="tpu")
-        optimizer = torch.optim.SGD(layer.parameters())
-        for length in [4096, *lengths]:
-            x = torch.ones(1, length, 256, dtype=torch.bfloat16, device="tpu")
-            heads = layer(x).view(1, length, 3, 2, 128).permute(2, 0, 3, 1, 4)
-            F.scaled_dot_product_attention(*heads, is_causal=True).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    assert 0 < sum("tpu_custom_call" in program.stablehlo for program in report.programs) <= len(report.programs) <= 16
+        _held = train_on_changing_lengths()
+    assert "splash attention" in {kernel["kernel"] for kernel in report.kernels}
 
 
 def test_asking_for_a_fused_kernel_of_cuda_gives_ours():
@@ -137,6 +164,7 @@ def test_flex_attention_with_a_score_function_a_block_mask_and_a_learned_buffer(
     assert_close(actual, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.libtpu
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_is_linear_in_memory():
     def peak(length):

@@ -83,6 +83,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.libtpu
 def test_an_endless_script_is_stopped_and_compared_on_two_targets(tmp_path):
     files = "--json", tmp_path / "report.json", "--html", tmp_path / "report.html"
     done = run_torchtpu(
@@ -106,6 +107,7 @@ def test_an_endless_script_is_stopped_and_compared_on_two_targets(tmp_path):
     assert HOSTILE.replace(".", "") in page.text
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [(("tpu", "40960"), 1, "NO"), (("cpu", "8"), 2, "left on the CPU"), (("cuda", "8"), 2, "calls CUDA at")],
@@ -127,6 +129,7 @@ def test_a_run_with_its_bundle_compiles_nothing(tmp_path):
     assert files == {path: path.stat().st_mtime_ns for path in (tmp_path / "bundle").iterdir()}
 
 
+@pytest.mark.libtpu
 def test_a_bundle_for_a_tpu_has_the_keys_that_a_live_run_asks_for(tmp_path):
     """The strict plugin passes for a v5e and takes libtpu's fingerprint. It finds each entry, and cannot load it."""
     script = write(tmp_path, SMALL_RUN)

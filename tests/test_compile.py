@@ -351,26 +351,32 @@ def test_a_cache_is_updated_in_place(whole):
     assert "tensor<4x3xf32> {tf.aliasing_output" in program
 
 
-@pytest.mark.long
-def test_checkpointing_recomputes_with_the_same_dropout(whole):
+def gradients_of_blocks(checkpoints, rows, width):
     def block(x, weight):
         return F.dropout((x @ weight).tanh().softmax(1) @ weight.t(), 0.2).sin()
 
-    def gradient(call, rows, width):
-        def function(x, weights):
-            for weight in weights:
-                x = call(x, weight)
-            return x.sum()
+    def function(x, weights):
+        for weight in weights:
+            x = checkpoint(block, x, weight, use_reentrant=False) if checkpoints else block(x, weight)
+        return x.sum()
 
-        torch.manual_seed(0)
-        x, weights = torch.randn(rows, 32).to("tpu"), [on("tpu", leaf(32, width)) for _ in range(6)]
-        return torch.autograd.grad(torch.compile(function, fullgraph=True, dynamic=False)(x, weights), weights)
+    torch.manual_seed(0)
+    x, weights = torch.randn(rows, 32).to("tpu"), [on("tpu", leaf(32, width)) for _ in range(6)]
+    return torch.autograd.grad(torch.compile(function, fullgraph=True, dynamic=False)(x, weights), weights)
 
-    calls, needs = (block, lambda *inputs: checkpoint(block, *inputs, use_reentrant=False)), []
-    assert_close(*(gradient(call, 4, 8) for call in calls))
-    for call in calls:
+
+@pytest.mark.long
+def test_checkpointing_recomputes_with_the_same_dropout(whole):
+    assert_close(*(gradients_of_blocks(checkpoints, 4, 8) for checkpoints in (False, True)))
+
+
+@pytest.mark.libtpu
+@pytest.mark.long
+def test_checkpointing_saves_hbm(whole):
+    needs = []
+    for checkpoints in (False, True):
         with torch.tpu.rehearse("v5e-1") as report, torch.tpu.precision(torch.tpu.Precision.DEFAULT):
-            _held = gradient(call, 16384, 4096)
+            _held = gradients_of_blocks(checkpoints, 16384, 4096)
         needs.append(report.programs[0].hbm_bytes)
     assert needs[1] < 0.7 * needs[0]
 

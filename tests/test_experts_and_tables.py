@@ -6,6 +6,7 @@ import dlrm
 import pytest
 import torch
 import torch.nn.functional as F
+from chipless import recording_for
 from helpers import assert_close, assert_matches_cpu, counting, on
 from torch import nn
 
@@ -39,11 +40,21 @@ def test_a_mixture_of_experts_matches_the_cpu_with_no_host_read():
     assert_close(actual, mixture(*inputs, by_groups))
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("v5e", torch.float32), ("v6e", torch.bfloat16)])
+RAGGED_DOTS = [("v5e", torch.float32), ("v6e", torch.bfloat16)]
+
+
+@pytest.mark.parametrize(("target", "dtype"), RAGGED_DOTS)
 def test_a_tpu_uses_its_ragged_dot(target, dtype):
+    with recording_for(target) as observer:
+        _held = mixture(*on("tpu", mixture_inputs(dtype)), torch.tpu.ops.ragged_dot)
+    assert sum(program.text.count('"func.call"') for program in observer.programs) == 5  # None is for x.
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize(("target", "dtype"), RAGGED_DOTS)
+def test_the_ragged_dot_compiles(target, dtype):
     with torch.tpu.rehearse(target) as report:
         _held = mixture(*on("tpu", mixture_inputs(dtype)), torch.tpu.ops.ragged_dot)
-    assert sum(program.stablehlo.count('"func.call"') for program in report.programs) == 5  # None is for x.
     assert {kernel["kernel"] for kernel in report.kernels} == {"ragged dot"}
 
 
@@ -66,24 +77,38 @@ def lookups_on_sparse_cores(report):
     return {kernel["kernel"] for kernel in report.kernels if kernel["core"] == "SparseCore"}
 
 
+TABLES = [("v5p", 50_000), ("v6e", 50_000), ("v7", 50_000), ("v5e", 50_000), ("v6e", 500)]
+
+
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
-@pytest.mark.parametrize(
-    ("target", "rows"), [("v5p", 50_000), ("v6e", 50_000), ("v7", 50_000), ("v5e", 50_000), ("v6e", 500)]
-)
-def test_large_lookups_and_their_gradients_go_to_the_sparse_core(kind, target, rows):
+@pytest.mark.parametrize(("target", "rows"), TABLES)
+def test_lookups_for_a_tpu_give_the_cpus_gradients(kind, target, rows):
     theirs, ids = kind(rows, 64), torch.randint(rows, (512, 4))
     ours = copy.deepcopy(theirs).to("tpu")
-    with torch.tpu.rehearse(target, run=True) as report:
+    with recording_for(target, run=True):
         ours(ids.to("tpu")).sin().sum().backward()
     theirs(ids).sin().sum().backward()
     assert_close(ours.weight.grad, theirs.weight.grad)
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize(("target", "rows"), TABLES)
+def test_large_lookups_and_their_gradients_go_to_the_sparse_core(kind, target, rows):
+    table = kind(rows, 64).to("tpu")
+    with torch.tpu.rehearse(target, run=True) as report:
+        table(torch.randint(rows, (512, 4)).to("tpu")).sin().sum().backward()
     assert lookups_on_sparse_cores(report) == ({"gather", "scatter"} if rows > 500 and target != "v5e" else set())
 
 
-def test_the_recommender_trains_like_the_cpu_and_rehearses_on_sparse_cores():
+def test_the_recommender_trains_like_the_cpu():
     (ours, our_losses), (theirs, their_losses) = dlrm.train("tpu", 8), dlrm.train("cpu", 8)
     assert our_losses == pytest.approx(their_losses, rel=1e-4) and our_losses[-1] < our_losses[0]
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.libtpu
+def test_the_recommender_rehearses_on_sparse_cores():
     with torch.tpu.rehearse("v5p-8") as report:
         dlrm.train("tpu", 2)
     assert lookups_on_sparse_cores(report) == {"gather", "scatter"}

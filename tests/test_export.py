@@ -49,7 +49,13 @@ def test_jax_computes_the_same_values(device, tmp_path):
     expected = list(model.cpu()(ids, 3).values())
     assert_close([results[name] for name in exported.outputs[-2:]], expected, rtol=1e-4, atol=1e-5)
     assert_close(results["norm.running_var"], model.norm.running_var)
-    assert compile_for_v5e(exported.text) > 0
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("device", ["cpu", "tpu"])
+def test_it_compiles_for_a_v5e(device):
+    program = torch.export.export(Model().to(device), (torch.randint(11, (4, 5)).to(device), 3))
+    assert compile_for_v5e(torch.tpu.export_stablehlo(program).text) > 0
 
 
 def test_a_dynamic_size_is_fixed_by_the_arguments():

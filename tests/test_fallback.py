@@ -8,6 +8,8 @@ import torch
 from chipless import as_on_a_tpu, compile_for_v5e, compiled_programs
 from helpers import assert_close, assert_matches_cpu, run_python
 
+from torchtpu._chipless import RefusedProgramError
+
 
 @torch.library.custom_op("torchtpu_tests::halve", mutates_args=["total"], device_types="cpu")
 def halve(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
@@ -54,21 +56,29 @@ def test_gradients_and_out_arguments_work_through_it(mode):
     torch.tpu.reset_stats()
 
 
-@pytest.mark.filterwarnings("ignore:aten::")
-@pytest.mark.parametrize(
-    ("name", "call", "x"),
-    [
-        ("aten::mm", lambda x: x @ x.t(), torch.arange(21).reshape(3, 7) << 25),
-        ("aten::convolution", lambda x: torch.conv1d(x, x[..., :2]), torch.arange(7).reshape(1, 1, 7)),
-        ("aten::_fft_r2c", torch.fft.rfft, torch.arange(7.0).double()),
-    ],
-)
-def test_what_the_tpu_compiler_refuses_falls_back_on_a_tpu_only(name, call, x):
+REFUSED = {
+    "aten::mm": (lambda x: x @ x.t(), torch.arange(21).reshape(3, 7) << 25),
+    "aten::convolution": (lambda x: torch.conv1d(x, x[..., :2]), torch.arange(7).reshape(1, 1, 7)),
+    "aten::_fft_r2c": (torch.fft.rfft, torch.arange(7.0).double()),
+}
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_tpu_compiler_refuses_what_falls_back_on_a_tpu(name):
+    call, x = REFUSED[name]
     with compiled_programs() as programs:
-        assert_matches_cpu(call, x)
-    assert torch.tpu.stats()["fallbacks"] == {}
-    with pytest.raises(RuntimeError):
+        call(x.to("tpu")).cpu()
+    with pytest.raises(RefusedProgramError):
         compile_for_v5e(programs[0])
+
+
+@pytest.mark.filterwarnings("ignore:aten::")
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_the_tpu_compiler_refuses_falls_back_on_a_tpu_only(name):
+    call, x = REFUSED[name]
+    assert_matches_cpu(call, x)
+    assert torch.tpu.stats()["fallbacks"] == {}
     with as_on_a_tpu():
         assert_matches_cpu(call, x)
     assert torch.tpu.stats()["fallbacks"] == {name: 1}

@@ -216,17 +216,27 @@ def test_an_sdxl_training_step_matches_the_cpu():
     assert_close(step("tpu"), step("cpu"), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.long
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("scheme", ["Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
-def test_narrow_weights_generate_and_stay_narrow_in_hbm(scheme):
+@pytest.fixture(params=["Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
+def narrowed(request):
     from torchao import quantization
 
-    def narrowed(model):
-        quantization.quantize_(model, getattr(quantization, scheme)())
+    def quantize(model):
+        quantization.quantize_(model, getattr(quantization, request.param)())
         return model
 
+    return quantize
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_narrow_weights_generate(narrowed):
     assert generate(narrowed(llama().to("tpu"))) == generate(narrowed(llama()))
+
+
+@pytest.mark.libtpu
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_narrow_weights_stay_narrow_in_hbm(narrowed):
     with torch.tpu.rehearse("v5e") as report, torch.no_grad(), torch.device("tpu"):
         layers = narrowed(
             torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, False, dtype=torch.bfloat16) for _ in "ab"))

@@ -9,6 +9,7 @@ import planted
 import pytest
 import strict_plugin
 import torch
+from chipless import compiled_programs
 from helpers import counting, line_of, run_python, run_torchtpu
 from torch import nn
 
@@ -154,5 +155,15 @@ x.cumsum(0)[-1].item()
     assert "runs on zeros" in run_torchtpu("replay", saved).stdout
     if "Compile" in call:
         saved.write_text(saved.read_text().replace("stablehlo.add", "stablehlo.odd"))
-        done = run_torchtpu("replay", "--target", "v5e", saved, check=False)
+        done = run_torchtpu("replay", saved, check=False)
         assert done.returncode == 2 and "stablehlo.odd" in done.stderr
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize(("op", "status", "words"), [("add", 0, "It compiles for v5e"), ("odd", 2, "stablehlo.odd")])
+def test_a_saved_program_is_replayed_for_a_tpu(op, status, words, tmp_path):
+    with compiled_programs() as programs:
+        torch.ones(3).to("tpu").cumsum(0).cpu()
+    (tmp_path / "saved.mlir").write_text(programs[0].replace("stablehlo.add", f"stablehlo.{op}"))
+    done = run_torchtpu("replay", "--target", "v5e", tmp_path / "saved.mlir", check=False)
+    assert done.returncode == status and words in done.stdout + done.stderr

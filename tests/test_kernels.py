@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
-from chipless import compiled_programs
+from chipless import compiled_programs, recording_for
 from helpers import assert_close, counting, line_of, on, run_python
 from jax.experimental import pallas as pl
 from pallas_matmul import matmul
@@ -43,13 +43,25 @@ def product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return result
 
 
-@pytest.mark.parametrize("example", ["pallas_matmul", "pallas_gradient", "helion_softmax"])
-def test_an_example_matches_pytorch_and_compiles_for_chips(example):
+EXAMPLES = ["pallas_matmul", "pallas_gradient", "helion_softmax"]  # Each compares its kernel with PyTorch.
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_matches_pytorch_and_is_lowered_for_chips(example):
     main = importlib.import_module(example).main
     main()
     for target in ("v5e", "v6e"):
-        with torch.tpu.rehearse(target, run=True) as report:
+        with recording_for(target, run=True) as observer:
             main()
+        assert any("tpu_custom_call" in program.text for program in observer.programs)
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_compiles_for_chips(example):
+    for target in ("v5e", "v6e"):
+        with torch.tpu.rehearse(target, run=True) as report:
+            importlib.import_module(example).main()
         assert {(kernel["kernel"], kernel["core"]) for kernel in report.kernels} == {("Pallas", "TensorCore")}
         assert all(example in kernel["line"] for kernel in report.kernels)
 
@@ -104,14 +116,8 @@ def test_faults_name_the_kernel_its_line_and_the_reason():
     def mismatched(x: jax.Array) -> jax.Array:  # does not trace
         return x @ x
 
-    def greedy(x: jax.Array) -> jax.Array:  # does not compile
-        return pl.pallas_call(lambda x, y: y.set(x[...] + 1), jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
-
     with pytest.raises(RuntimeError, match=f"tests::a at {line_of('does not trace', __file__)} .*dot_general"):
         jax_op("kernel_tests::a", mismatched)(torch.ones(2, 3, device="tpu"))
-    refusal = f"(?s)tests::b at {line_of('does not compile', __file__)} failed to compile for v5e.*vmem"
-    with pytest.raises(RuntimeError, match=refusal), torch.tpu.rehearse("v5e"):
-        jax_op("kernel_tests::b", greedy)(torch.ones(8192, 8192, device="tpu"))
     with pytest.raises(TypeError, match="to be annotated"):
         jax_op("kernel_tests::c", lambda x: x)
     with pytest.raises(ValueError, match="expected a name"):
@@ -120,6 +126,16 @@ def test_faults_name_the_kernel_its_line_and_the_reason():
         jax_op("kernel_tests::e", mismatched, donate_argnums=1)
     with pytest.raises(RuntimeError, match="same tpu device"):
         split(torch.ones(2, device="tpu"), torch.ones(2))
+
+
+@pytest.mark.libtpu
+def test_a_kernel_that_the_tpu_compiler_refuses_is_named_with_its_line_and_the_reason():
+    def greedy(x: jax.Array) -> jax.Array:  # does not compile
+        return pl.pallas_call(lambda x, y: y.set(x[...] + 1), jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+    refusal = f"(?s)tests::b at {line_of('does not compile', __file__)} failed to compile for v5e.*vmem"
+    with pytest.raises(RuntimeError, match=refusal), torch.tpu.rehearse("v5e"):
+        jax_op("kernel_tests::b", greedy)(torch.ones(8192, 8192, device="tpu"))
 
 
 @pytest.mark.long

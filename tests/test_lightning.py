@@ -1,6 +1,8 @@
 """Lightning's Trainer and Fabric, with `accelerator="tpu"`."""
 
+import faulthandler
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -28,15 +30,28 @@ def test_two_devices_train_like_one_cpu(way, tmp_path):
     assert_close(torch.load(tmp_path / "weights.pt"), train(way, 1, "cpu"), **BFLOAT16)
 
 
-def test_libtpus_signals_are_left_alone():
+def assert_a_run_leaves_signals_alone():
     def handled():
         return re.findall("Sig(?:Ign|Cgt).*", Path("/proc/self/status").read_text())
 
-    with torch.tpu.rehearse("v5e"):
-        torch.ones(2, device="tpu").sum().item()
     before = handled()
     train("trainer", 1, "cpu")
     assert handled() == before
+
+
+def test_a_signal_that_native_code_handles_is_left_alone():
+    faulthandler.register(signal.SIGVTALRM, sys.__stderr__)  # The module `signal` does not learn of this.
+    try:
+        assert_a_run_leaves_signals_alone()
+    finally:
+        faulthandler.unregister(signal.SIGVTALRM)
+
+
+@pytest.mark.libtpu
+def test_libtpus_signals_are_left_alone():
+    with torch.tpu.rehearse("v5e"):
+        torch.ones(2, device="tpu").sum().item()
+    assert_a_run_leaves_signals_alone()
 
 
 @pytest.mark.parametrize("make", [lightning.Trainer, lightning.Fabric, pytorch_lightning.Trainer])

@@ -11,7 +11,9 @@ from sweep.runner import ENTRIES, Job, run
 SAMPLE = {
     ("strides", torch.float32): 90,
     ("gradients", torch.float32): 50,
-    ("v5e", torch.float32): 20,
+    ("tpu_values", torch.float32): 20,
+    ("tpu_values", torch.bfloat16): 15,
+    ("tpu_values", torch.int64): 15,
     ("compiled", torch.float32): 5,
     ("symbolic", torch.float32): 5,
     ("forms", torch.float32): 25,
@@ -26,6 +28,8 @@ def jobs():
         names = [name for name, op in ENTRIES.items() if applies(check, op, dtype) and name not in DENIED]
         for name in random.Random(f"{check}{dtype}").sample(names, count):
             yield Job(check, dtype, name, samples=2, seed=0)
+            if (check, dtype) == ("tpu_values", torch.float32):
+                yield pytest.param(Job("v5e", dtype, name, samples=2, seed=0), marks=pytest.mark.libtpu)
 
 
 @pytest.mark.parametrize("job", list(jobs()), ids=lambda job: f"{job.check}-{job.dtype}-{job.name}")

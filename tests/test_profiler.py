@@ -91,6 +91,7 @@ def test_a_schedule_compiles_nothing(step):
     assert (counts["compiles"], launches) == (0, [2, 2])
 
 
+@pytest.mark.libtpu
 def test_libtpus_profiler_writes_a_trace_for_xprof(tmp_path):
     script = f"""
         import torch

@@ -51,6 +51,7 @@ def test_other_targets_are_refused(name):
         pass
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize("generation", _chips.GENERATIONS, ids=lambda generation: generation.name)
 def test_the_table_of_chips_agrees_with_the_compiler(generation):
     assert _chips.generation_of(_chipless.topology(generation).device_kind()) is generation
@@ -68,6 +69,7 @@ def test_the_table_of_chips_agrees_with_the_compiler(generation):
         assert report.fits == fits
 
 
+@pytest.mark.libtpu
 def test_a_step_is_reported_with_its_memory_and_its_costliest_lines():
     with torch.tpu.rehearse("v5e-1") as report, torch.autocast("tpu", torch.bfloat16, cache_enabled=False):
         model = nn.Sequential(OrderedDict(up=nn.Linear(1024, 4096), act=nn.GELU(), down=nn.Linear(4096, 128))).to("tpu")
@@ -92,6 +94,7 @@ def test_a_step_is_reported_with_its_memory_and_its_costliest_lines():
     assert "compiler's estimate" in str(report)
 
 
+@pytest.mark.libtpu
 def test_a_model_too_large_for_this_machine_gets_a_report():
     script = """
         import re, torch
@@ -106,6 +109,7 @@ def test_a_model_too_large_for_this_machine_gets_a_report():
     assert int(gib) >= 32
 
 
+@pytest.mark.libtpu
 def test_with_run_every_value_is_real():
     losses = []
     for device in ("cpu", "tpu"):
@@ -117,6 +121,7 @@ def test_with_run_every_value_is_real():
     assert report.to_dict()["placeholder_reads"] == []
 
 
+@pytest.mark.libtpu
 def test_ids_and_masks_are_real_so_that_generation_ends():
     config = transformers.GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=2)
     with torch.tpu.rehearse("v5e-1") as report:
@@ -127,6 +132,7 @@ def test_ids_and_masks_are_real_so_that_generation_ends():
         report.clear()
 
 
+@pytest.mark.libtpu
 def test_a_loop_that_waits_on_a_placeholder_meets_the_cap():
     with (
         pytest.raises(RuntimeError, match=r"cap of 50 .* placeholders read at"),
@@ -137,6 +143,7 @@ def test_a_loop_that_waits_on_a_placeholder_meets_the_cap():
             pass
 
 
+@pytest.mark.libtpu
 def test_tensors_from_before_keep_their_values_and_placeholders_are_refused_afterwards():
     model = nn.Linear(4, 4).to("tpu")
     before = {name: value.cpu() for name, value in model.state_dict().items()}
@@ -172,6 +179,7 @@ SAVERS = {
 }
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
 def test_saving_a_placeholder_creates_and_replaces_nothing(save, tmp_path):
     old = tmp_path / "old.npz"
@@ -184,6 +192,7 @@ def test_saving_a_placeholder_creates_and_replaces_nothing(save, tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.npz": "a real checkpoint"}
 
 
+@pytest.mark.libtpu
 def test_real_data_and_logs_are_written(tmp_path):
     with torch.tpu.rehearse("v5e-1"):
         torch.save(torch.arange(3, device="tpu"), tmp_path / "ids.pt")
@@ -207,6 +216,7 @@ class Wasteful(nn.Module):
         return y * x.max().item()  # host read
 
 
+@pytest.mark.libtpu
 @pytest.mark.filterwarnings("ignore:.*runs on the CPU")
 def test_advice_names_the_line_and_the_gain():
     with torch.tpu.rehearse("v5e-1") as report:

@@ -7,6 +7,7 @@ import jax
 import pytest
 import torch
 import torch.nn.functional as F
+from chipless import recording_for
 from helpers import assert_close, on
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 
@@ -82,10 +83,19 @@ def test_the_form_for_the_pallas_kernel_gives_the_same(is_referred, monkeypatch)
     sequences = [torch.randn(length, 12, 16).bfloat16().float() for length in PASSES[-1][1]]
     if is_referred:
         monkeypatch.setattr(paged.Attention, "__call__", by_jaxs_reference)
-    with torch.tpu.rehearse("v6e", run=True) as report:
+    with recording_for("v6e", run=True) as observer:
         actual = attend_in_passes(attention, sequences, PASSES, torch.bfloat16)
-    assert is_referred or {kernel["kernel"] for kernel in report.kernels} == {"paged attention"}
+    assert is_referred or any("tpu_custom_call" in program.text for program in observer.programs)
     assert_close(actual, [exactly(attention, x) for x in sequences], rtol=0.01, atol=0.02)
+
+
+@pytest.mark.libtpu
+@pytest.mark.long
+def test_the_pallas_kernel_compiles_for_a_v6e():
+    sequences = [torch.randn(length, 12, 16) for length in PASSES[-1][1]]
+    with torch.tpu.rehearse("v6e", run=True) as report:
+        attend_in_passes(paged.Attention(3, 0.3, 50, 2.0), sequences, PASSES, torch.bfloat16)
+    assert {kernel["kernel"] for kernel in report.kernels} == {"paged attention"}
 
 
 @pytest.mark.parametrize("on_tpu", [False, True])

@@ -93,9 +93,15 @@ def run_case(function, lengths):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_bucket_shares_one_program(name):
+    assert run_case(CASES[name], LENGTHS)[3:] == [0, 0, 0]
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("name", CASES)
+def test_a_buckets_program_compiles_for_a_v5e(name):
     with compiled_programs() as programs:
-        assert run_case(CASES[name], LENGTHS)[3:] == [0, 0, 0]
-    compile_for_v5e(programs[-1])
+        run_case(CASES[name], LENGTHS)
+    assert compile_for_v5e(programs[-1]) > 0
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -172,6 +178,7 @@ def test_compiled_graphs_share_programs(way):
     assert counts["compiles"] <= 2
 
 
+@pytest.mark.libtpu
 def test_a_rehearsal_pads_as_a_live_run_does():
     with torch.tpu.rehearse("v5e-1") as report:
         for length in LENGTHS:

@@ -11,13 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from chipless import recording_for
 from helpers import run_python, run_torchtpu
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from torchtpu import _chips, _slices
-from torchtpu._rehearsal.observer import Observer
-from torchtpu._rehearsal.report import observing
 
 
 @pytest.mark.long
@@ -25,6 +24,7 @@ def test_the_tpu_form_of_each_collective_gives_the_right_values():
     run_python("import wired; wired.check_all()", XLA_FLAGS="--xla_force_host_platform_device_count=4")
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize("target", ["v4-16", "v5e-8", "v5p-16", "v6e-8", "v7-8"])
 def test_libtpu_keeps_each_collective(target):
     """It would drop an all-reduce if it took the arguments to be the same on every device."""
@@ -65,6 +65,7 @@ def sharded_steps(report, width, blocks):
         loss.item()
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize("target", ["v4-16", "v5p-16"])
 def test_fsdp_gathers_each_weight_twice_in_its_own_shape_and_while_it_computes(target):
     with torch.tpu.rehearse(target) as report:
@@ -81,8 +82,7 @@ def test_fsdp_gathers_each_weight_twice_in_its_own_shape_and_while_it_computes(t
 @pytest.mark.parametrize("mode", ["STRICT", "FUSED"])
 def test_fsdp_makes_no_matrix_of_long_rows(mode):
     """libtpu takes minutes to compile the reshape of one."""
-    observer = Observer(10_000, stops_when_steady=False)
-    with torch.tpu.set_eager_mode(torch.tpu.EagerMode[mode]), observing(observer, False, _chips.parse_target("v5e-4")):
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode[mode]), recording_for("v5e-4") as observer:
         dist.init_process_group()
         model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
         model[0].register_forward_hook(lambda *_: torch.tpu.synchronize())
@@ -93,6 +93,7 @@ def test_fsdp_makes_no_matrix_of_long_rows(mode):
     assert not re.search(r"<4x\d{5,}x[bf]", texts)
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize("run", [False, True])
 def test_one_rank_of_many_writes_no_checkpoint(tmp_path, run):
     (tmp_path / "model.pt").write_text("real")
@@ -108,6 +109,7 @@ def test_one_rank_of_many_writes_no_checkpoint(tmp_path, run):
     assert len(report.to_dict()["files_not_written"]) == 3
 
 
+@pytest.mark.libtpu
 def test_a_steps_program_does_not_grow_with_the_slice():
     lengths = []
     for target in ("v5e-4", "v5e-64"):
@@ -117,6 +119,7 @@ def test_a_steps_program_does_not_grow_with_the_slice():
     assert lengths[0] == lengths[1]
 
 
+@pytest.mark.libtpu
 def test_the_command_compares_slices_of_different_sizes(tmp_path):
     (tmp_path / "train.py").write_text(
         textwrap.dedent("""
@@ -140,6 +143,7 @@ def test_the_command_compares_slices_of_different_sizes(tmp_path):
     assert sent == [2 * 4 * 128 * 128 * (size - 1) // size for size in (4, 16)]
 
 
+@pytest.mark.libtpu
 def test_ranks_go_host_by_host_so_each_row_of_a_mesh_is_a_box_of_chips():
     script = """
         import environment, json

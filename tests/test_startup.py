@@ -75,7 +75,8 @@ def test_chips_are_counted_on_the_bus(tmp_path):
 def test_chips_never_lead_to_a_quiet_run_on_the_cpu(monkeypatch):
     monkeypatch.delenv("TORCH_TPU_PLATFORM")
     monkeypatch.setattr(_platform, "count_chips", lambda: 4)
-    assert _platform.choose() == _platform.Platform(_platform.libtpu(), device_count=4)
+    monkeypatch.setattr(_platform, "libtpu", lambda: "libtpu.so")
+    assert _platform.choose() == _platform.Platform("libtpu.so", device_count=4)
     monkeypatch.setattr(_platform, "libtpu", lambda: "")
     assert "libtpu is missing" in _platform.choose().problem
 

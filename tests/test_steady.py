@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from chipless import compile_for_v5e, compiled_programs
+from chipless import compile_for_v5e, compiled_programs, recording_for
 from helpers import assert_close, counting
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -114,10 +114,20 @@ def test_evaluation_without_a_read_is_cut_at_the_same_points():
     assert counts["compiles"] <= 6
 
 
+def large_model():
+    return nn.Sequential(*(nn.Linear(4096, 4096, dtype=torch.bfloat16, device="tpu") for _ in range(40)))
+
+
 def test_a_large_model_is_initialised_layer_by_layer():
-    with torch.tpu.rehearse("v5e-1") as report, torch.device("tpu"):
-        model = nn.Sequential(*(nn.Linear(4096, 4096, dtype=torch.bfloat16) for _ in range(40)))
-    assert len(report.programs) == 2
+    with recording_for("v5e-1") as observer:
+        _held = large_model()
+    assert len(observer.programs) == 2
+
+
+@pytest.mark.libtpu
+def test_initialising_a_large_model_needs_less_than_twice_its_hbm():
+    with torch.tpu.rehearse("v5e-1") as report:
+        model = large_model()
     assert report.hbm_bytes < 2 * sum(parameter.nbytes for parameter in model.parameters())
 
 
@@ -131,8 +141,8 @@ def test_large_batches_do_not_pile_up_behind_a_short_loop():
     assert most < 12 * batch.nbytes
 
 
-@pytest.mark.parametrize("use_reentrant", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_checkpointed_activations_are_recomputed(use_reentrant):
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.long)], ids=["non-reentrant", "reentrant"])
+def step_of_blocks(request):
     torch.manual_seed(0)
     blocks = [
         nn.Sequential(nn.Linear(32, 2048), nn.Tanh(), nn.Linear(2048, 2048), nn.Tanh(), nn.Linear(2048, 32))
@@ -140,24 +150,34 @@ def test_checkpointed_activations_are_recomputed(use_reentrant):
     ]
     blocks = nn.ModuleList(blocks).to("tpu")
 
-    def step(call, rows):
+    def step(checkpoints, rows):
         x = start = torch.linspace(-1, 1, rows * 32).view(rows, 32).to("tpu").requires_grad_()
         for block in blocks:
-            x = x + call(block, x)
+            x = x + (checkpoint(block, x, use_reentrant=request.param) if checkpoints else block(x))
         x.sum().backward()
         blocks.zero_grad()
         return start.grad
 
-    calls = (lambda block, x: block(x), lambda block, x: checkpoint(block, x, use_reentrant=use_reentrant))
-    assert_close(*(step(call, 8).cpu() for call in calls))
+    return step
+
+
+def test_checkpointing_gives_the_same_gradient(step_of_blocks):
+    assert_close(*(step_of_blocks(checkpoints, 8).cpu() for checkpoints in (False, True)))
+
+
+def bytes_on_the_cpu_plugin(program):
+    return sum(_C.compile_here(program).footprint())
+
+
+@pytest.mark.parametrize("measure", [bytes_on_the_cpu_plugin, pytest.param(compile_for_v5e, marks=pytest.mark.libtpu)])
+def test_checkpointed_activations_are_recomputed(step_of_blocks, measure):
     needs = []
-    for call in calls:
-        with torch.tpu.rehearse("v5e-1") as report, torch.tpu.precision(torch.tpu.Precision.DEFAULT):
-            _held = step(call, 32768)
-        (program,) = report.programs
-        needs.append((program.hbm_bytes, sum(_C.compile_here(program.stablehlo).footprint())))
-    assert needs[1][0] < 0.5 * needs[0][0], "on a TPU"
-    assert needs[1][1] < 0.5 * needs[0][1], "on the CPU plugin"
+    for checkpoints in (False, True):
+        with recording_for("v5e-1") as observer, torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+            _held = step_of_blocks(checkpoints, 32768)
+        (program,) = observer.programs
+        needs.append(measure(program.text))
+    assert needs[1] < 0.5 * needs[0]
 
 
 FOREACH = {
@@ -215,21 +235,29 @@ def test_a_bfloat16_run_tracks_the_cpu():
     assert ours[-1] < 0.8 * ours[0]
 
 
-def test_a_tpu_takes_the_pooling_and_long_attention_of_a_backward_pass():
+def pool_and_attend(device):
+    torch.manual_seed(0)
     x, q = torch.randn(2, 3, 9, 9).round(), torch.randn(1, 2, 1024, 8)
     x[0, 0, :2, :2], x[1, 1, 4, 4] = -torch.inf, torch.nan
     mask = torch.rand(1024, 1024) > 0.5
     mask[3] = False
+    leaves = [t.to(device, copy=True).requires_grad_() for t in (x, q)]
+    pooled = F.max_pool2d(leaves[0], 3, 2, 1, ceil_mode=True)
+    attended = F.scaled_dot_product_attention(leaves[1], leaves[1].cos(), leaves[1] * 2, mask.to(device))
+    return attended, torch.autograd.grad([pooled.sum(), attended.square().sum()], leaves)
 
-    def gradients(device):
-        leaves = [t.to(device, copy=True).requires_grad_() for t in (x, q)]
-        pooled = F.max_pool2d(leaves[0], 3, 2, 1, ceil_mode=True)
-        attended = F.scaled_dot_product_attention(leaves[1], leaves[1].cos(), leaves[1] * 2, mask.to(device))
-        return attended, torch.autograd.grad([pooled.sum(), attended.square().sum()], leaves)
 
+def test_the_pooling_and_long_attention_of_a_backward_pass_match_the_cpu():
     with compiled_programs() as programs:
-        assert_close(gradients("tpu"), gradients("cpu"), rtol=1e-4, atol=1e-4)
+        assert_close(pool_and_attend("tpu"), pool_and_attend("cpu"), rtol=1e-4, atol=1e-4)
     assert "select_and_scatter" in programs[0]
+
+
+@pytest.mark.libtpu
+def test_a_tpu_takes_the_pooling_and_long_attention_of_a_backward_pass():
+    with compiled_programs() as programs:
+        _held = pool_and_attend("tpu")
+        torch.tpu.synchronize()
     assert compile_for_v5e(programs[0]) > 0
 
 

@@ -189,6 +189,7 @@ def test_long_rows_are_split_and_joined(mode, lengths):
     assert_matches_cpu(through_flat_buffers, a, b)
 
 
+@pytest.mark.libtpu
 def test_a_complex_view_of_pairs_costs_a_tpu_no_padded_rows():
     """Llama's rotary embedding is written so."""
     with torch.tpu.rehearse("v5e") as report:

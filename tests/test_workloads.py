@@ -6,6 +6,9 @@ import workloads
 from chipless import compile_for_v5e, compiled_programs
 from helpers import assert_close, counting, on
 
+from torchtpu import _C
+from torchtpu._chipless import RefusedProgramError
+
 
 def make_step(name, device, mixed=False):
     model, batch = workloads.build(name, "small")
@@ -13,19 +16,28 @@ def make_step(name, device, mixed=False):
 
 
 @pytest.mark.parametrize("name", workloads.MODELS)
-def test_a_fused_step_is_one_launch_with_the_cpus_loss_and_compiles_for_a_v5e(name):
+def test_a_fused_step_is_one_launch_with_the_cpus_loss(name):
+    _C.forget_programs()
     step, reference = make_step(name, "tpu"), make_step(name, "cpu")
-    # The CPU plugin computes the same at every precision, and the TPU compiler is several times quicker at this one.
-    with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
-        with compiled_programs() as programs:
-            losses = [step().item() for _ in range(2)]
-        with counting() as counts:
-            losses.append(step().item())
+    losses = [step().item() for _ in range(2)]
+    with counting() as counts:
+        losses.append(step().item())
     assert (counts["launches"], counts["compiles"]) == (1, 0)
     assert_close(losses, [reference().item() for _ in range(3)], rtol=1e-3, atol=0)
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("name", workloads.MODELS)
+def test_a_steady_step_compiles_for_a_v5e(name):
+    step = make_step(name, "tpu")
+    # The TPU compiler is several times quicker at this precision.
+    with torch.tpu.precision(torch.tpu.Precision.DEFAULT), compiled_programs() as programs:
+        for _ in range(2):
+            step().item()
     assert compile_for_v5e(programs[-1]) > 0
 
 
+@pytest.mark.libtpu
 @pytest.mark.long
 @pytest.mark.parametrize("mixed", [False, True], ids=["highest precision", "bfloat16"])
 @pytest.mark.parametrize("name", workloads.MODELS)
@@ -42,9 +54,10 @@ def test_the_other_modes_give_the_cpus_loss(eager_mode):
         assert_close([step() for _ in range(3)], [reference() for _ in range(3)], rtol=1e-4, atol=0)
 
 
+@pytest.mark.libtpu
 def test_the_tpu_compiler_refuses_a_malformed_program():
     with compiled_programs() as programs:
         torch.ones(3).to("tpu").neg().cpu()
     assert compile_for_v5e(programs[0]) > 0
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RefusedProgramError):
         compile_for_v5e("module { func.func @main() -> tensor<f32> { return } }")

@@ -8,23 +8,19 @@ import jax
 import numpy
 import torch
 import torch.distributed as dist
+from chipless import recording_for
 from helpers import assert_close
 from jax._src import compiler
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ranks.collectives import BITWISE, FOLDS, data
 from torch.distributed.device_mesh import init_device_mesh
 
-from torchtpu import _chips
-from torchtpu._rehearsal.observer import Observer
-from torchtpu._rehearsal.report import observing
-
 SIZE = 4
 
 
 def program_of(function, inputs):
     """The last program with collectives of `function`."""
-    observer = Observer(1000, stops_when_steady=False)
-    with observing(observer, run=True, target=_chips.parse_target(f"v5e-{SIZE}")):
+    with recording_for(f"v5e-{SIZE}", run=True) as observer:
         dist.init_process_group()
         # A program takes its inputs in the order in which they are first read.
         _results = function(*(torch.flip(x.tpu(), []) for x in inputs))

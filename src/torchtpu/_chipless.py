@@ -11,10 +11,18 @@ _DEVICES = re.compile(r'\A(.*torchtpu\.devices = ")([\d,]+)')
 rehearsed: _chips.Target | None = None  # What kernels are lowered for, during a rehearsal.
 
 
+class MissingCompilerError(RuntimeError):
+    """libtpu is not installed, so nothing is known about the program."""
+
+
+class RefusedProgramError(RuntimeError):
+    """The compiler has seen the program, and does not take it."""
+
+
 @functools.cache
 def topology(generation: _chips.Generation, chips: int = _FEWEST_CHIPS) -> _C.Topology:
     if not _platform.libtpu():
-        raise RuntimeError("compiling for a TPU needs libtpu, though no chip: install torchtpu's extra [tpu]")
+        raise MissingCompilerError("compiling for a TPU needs libtpu, though no chip: install torchtpu's extra [tpu]")
     _platform.prepare_libtpu()
     # A live v4 joins its two cores into one device, and its description does so only if asked.
     grid = "x".join(map(str, _chips.Target(generation, max(chips, _FEWEST_CHIPS)).shape))
@@ -35,10 +43,14 @@ def placed(target: _chips.Target, program: str) -> str:
 
 def compile_for(target: _chips.Target, program: str) -> _C.Binary:
     """A program without collectives is the same on any slice of its generation."""
-    return topology(target.generation, target.chips if _DEVICES.match(program) else _FEWEST_CHIPS).compile(program)
+    compiler = topology(target.generation, target.chips if _DEVICES.match(program) else _FEWEST_CHIPS)
+    try:
+        return compiler.compile(program)
+    except RuntimeError as error:
+        raise RefusedProgramError(str(error)) from None
 
 
-def is_too_large(error: RuntimeError) -> bool:
+def is_too_large(error: RefusedProgramError) -> bool:
     """Whether the compiler ran out of HBM. A kernel that overflows the core's own memory is a fault of that kernel."""
     lacks_memory = re.search("RESOURCE_EXHAUSTED|out of memory|would exceed memory|exceeds available", str(error), re.I)
     return bool(lacks_memory) and not re.search(r"\b[vs]mem\b", str(error).partition("\n")[0], re.I)

@@ -59,6 +59,7 @@ def test_the_debug_llama_trains_saves_and_resumes(folder, way):
     assert_close(weights(folder / way), ended)
 
 
+@pytest.mark.libtpu
 def test_the_8b_model_rehearses_on_v5p_16(folder):
     """With the settings of TorchTitan's llama3_8b.toml, which its wheel lacks."""
     options = {"model.flavor": "8B", "training.seq_len": 8192, "training.local_batch_size": 1, "optimizer.lr": 3e-4}

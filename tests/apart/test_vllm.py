@@ -172,6 +172,7 @@ def test_a_server_streams_them_refuses_a_long_request_and_restarts_with_no_compi
     assert (tmp_path / "second").read_text().count("Warmed up with 0 compiles") == ranks
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize(("target", "layers"), [("v6e-1", 2), ("v6e-8", 80)])
 def test_a_decode_step_of_a_70b_llama_rehearses_with_the_paged_kernel(target, layers, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import environment  # noqa: F401
 import torch
+from chipless import HAS_LIBTPU, NO_LIBTPU
 
 from sweep import report
 from sweep.checks import CHECKS, applies
 from sweep.runner import ENTRIES, Job, run_all
 
-# The v5e check includes the check of values.
 EVERYTHING = [
+    "values:float32,bfloat16,float16,float64,int64,int32,uint8,bool,complex64",
+    "tpu_values:float32,bfloat16,int64",
     "v5e:float32,bfloat16,int64",
-    "values:float16,float64,int32,uint8,bool,complex64",
     "gradients:float32",
     "compiled:float32",
     "symbolic:float32",
@@ -42,8 +43,9 @@ def main():
         for name, op in ENTRIES.items()
         if re.search(options.ops, name) and applies(check, op, getattr(torch, dtype))
     ]
+    runnable = [job for job in jobs if HAS_LIBTPU or job.check != "v5e"]
     outcomes = []
-    for outcome in run_all(jobs, options.workers):
+    for outcome in run_all(runnable, options.workers):
         if outcome.compared:
             outcomes.append(outcome)
         else:
@@ -57,6 +59,8 @@ def main():
     print(report.summary(outcomes), report.fallbacks(outcomes), sep="\n\n")
     if options.page:
         options.page.write_text(report.page(outcomes, options.samples, options.seed))
+    if skipped := len(jobs) - len(runnable):
+        print(f"\n{skipped} skipped: {NO_LIBTPU}")
 
 
 main()

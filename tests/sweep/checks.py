@@ -157,17 +157,24 @@ def errors(op, _dtype, _count, _seed):
         raise AssertionError(f"raised nothing, expected {expected!r}")
 
 
-def v5e(op, dtype, count, seed):
-    """The values are right, and the TPU compiler takes each program."""
-    with as_on_a_tpu(), compiled_programs() as programs:
+def tpu_values(op, dtype, count, seed):
+    """The values are right when ops are lowered, or fall back, as they do on a TPU."""
+    with as_on_a_tpu():
         values(op, dtype, count, seed)
+
+
+def v5e(op, dtype, count, seed):
+    """The TPU compiler takes each program of `tpu_values`."""
+    with compiled_programs() as programs:
+        tpu_values(op, dtype, count, seed)
     for program in programs:
         compile_for_v5e(program)
 
 
 CHECKS = {
-    "v5e": v5e,
     "values": values,
+    "tpu_values": tpu_values,
+    "v5e": v5e,
     "strides": functools.partial(values, strides=True),
     "forms": forms,
     "gradients": gradients,

@@ -52,7 +52,7 @@ def page(outcomes, samples, seed):
 The sweep writes this page. Each row covers every entry of PyTorch's OpInfo database that the CPU supports there, on
 XLA's CPU plugin, with up to {samples} samples an entry (seed {seed}), every second one non-contiguous. An entry is
 right if all its samples are; one that is not run counts as wrong. [Testing](testing.md) describes the
-checks and tolerances.
+checks and tolerances. The check `v5e` has rows only if [libtpu](testing.md#what-needs-libtpu) was installed.
 
 {summary(outcomes)}
 

@@ -155,7 +155,9 @@ class Kernel:
         with self._blamed_for(f"compile for {target.name}"):
             try:
                 _chipless.compile_for(target, text)
-            except RuntimeError as error:
+            except _chipless.MissingCompilerError:
+                pass  # Recording needs no compiler. Whatever asks for a compiled program gets this error.
+            except _chipless.RefusedProgramError as error:
                 if not _chipless.is_too_large(error):
                     raise
 

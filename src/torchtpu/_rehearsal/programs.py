@@ -58,9 +58,10 @@ class Program:
         text, start = self.stablehlo, time.perf_counter()
         try:
             binary = _chipless.compile_for(self._target, text)
-        except RuntimeError as error:
+        except _chipless.RefusedProgramError as error:
             if not _chipless.is_too_large(error):
-                raise RuntimeError(f"the compiler for {self._target.name} refused a program: {error}") from None
+                message = f"the compiler for {self._target.name} refused a program: {error}"
+                raise _chipless.RefusedProgramError(message) from None
             return Compiled(self._bytes_refused(str(error)), time.perf_counter() - start, refusal=str(error))
         seconds = time.perf_counter() - start
         optimized = binary.optimized_program()
