@@ -1,6 +1,7 @@
 """Changing sizes share padded programs. Padding holds NaN or -1, so a missing mask changes a result."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -176,6 +177,19 @@ def test_compiled_graphs_share_programs(way):
             expected = torch.autograd.grad(layer(x).softmax(1).square().mean(), layer.weight)
             assert_close(torch.autograd.grad(compiled(moved, weight), weight), expected)
     assert counts["compiles"] <= 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.quantile(0.3, 0), lambda x: x.softmax(0) if len(x) < 50_000 else x],
+    ids=["an op's check", "a branch"],
+)
+def test_a_limit_that_tracing_finds_is_no_size_to_pad_to(function):
+    torch.compiler.reset()
+    x = torch.randn(5)
+    with compiled_programs() as programs:
+        assert_close(torch.compile(function, dynamic=True)(x.tpu()), function(x))
+    assert max(int(size) for size in re.findall(r"(\d+)x", "".join(programs))) <= 64
 
 
 @pytest.mark.libtpu
