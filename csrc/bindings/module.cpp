@@ -29,7 +29,7 @@ using torch::wrap_pybind_function_no_gil;
 template <class Visit>
 void for_each_queue(const Visit& visit) {
   if (!engine::has_started() || pjrt::in_forked_child()) return;
-  for (c10::DeviceIndex device = 0; device < engine::device_count(); ++device) visit(engine::Queue::of(device));
+  engine::Queue::for_each(visit);
 }
 
 void drain() {

@@ -164,7 +164,7 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr barrier(const c10d::BarrierOptions& /*options*/) override {
-    for_each_queue([](engine::Queue& queue) { queue.flush("a barrier"); });
+    engine::Queue::for_each([](engine::Queue& queue) { queue.flush("a barrier"); });
     return work_of_barrier(Talk(channel()->team(), "barrier", {}));
   }
 
@@ -174,7 +174,7 @@ class Backend final : public c10d::Backend {
 
   void shutdown() override {
     if (pjrt::in_forked_child()) return;
-    for_each_queue([](engine::Queue& queue) { queue.finish_collectives(); });
+    engine::Queue::for_each([](engine::Queue& queue) { queue.finish_collectives(); });
     abort();
   }
 
@@ -187,11 +187,6 @@ class Backend final : public c10d::Backend {
   }
 
  private:
-  template <class Visit>
-  static void for_each_queue(const Visit& visit) {
-    for (c10::DeviceIndex device = 0; device < engine::device_count(); ++device) visit(engine::Queue::of(device));
-  }
-
   std::shared_ptr<Channel> channel() {
     const std::scoped_lock lock(mutex_);
     TORCH_CHECK_WITH(DistBackendError, channel_, "this process group has been destroyed");

@@ -64,9 +64,7 @@ class Barrier final : public Issued {
   bool wait(milliseconds timeout) override {
     TORCH_CHECK_WITH(DistBackendError, talk_.has_ended(deadline_after(timeout)),
                      "barrier(): timeout: it did not complete within ", timeout.count(), " ms");
-    for (c10::DeviceIndex device = 0; device < engine::device_count(); ++device) {
-      Queue::of(device).synchronize_with(talk_.team());
-    }
+    Queue::for_each([&](Queue& queue) { queue.synchronize_with(talk_.team()); });
     return true;
   }
 

@@ -24,8 +24,6 @@ constexpr int64_t kMostLoans = 1000;
 // Sizes that have not changed for this many launches get an exact program.
 constexpr int64_t kLaunchesToSettle = 100;
 
-bool runs_on_tpu() { return client().platform_name() == "tpu"; }
-
 // An offset stays a constant for as long as its program has only seen it with one value.
 bool stays_baked(const Program& program, const Plan& plan, size_t slot) {
   return program.baked[slot] && program.scalars[slot] == plan.scalars[slot];

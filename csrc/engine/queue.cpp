@@ -51,14 +51,17 @@ Queue& Queue::of(c10::DeviceIndex device) {
   return *queues[device];
 }
 
+void Queue::for_each(c10::function_ref<void(Queue&)> visit) {
+  for (c10::DeviceIndex device = 0; device < device_count(); ++device) visit(of(device));
+}
+
 void Queue::advance_all() {
-  for (c10::DeviceIndex index = 0; index < device_count(); ++index) {
-    Queue& queue = of(index);
+  for_each([](Queue& queue) {
     const std::scoped_lock lock(queue.mutex_);
     queue.executor_.advance();
     queue.gate_.advance();
     queue.call_back();
-  }
+  });
 }
 
 void Queue::tend(bool is_tick) {

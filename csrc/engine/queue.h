@@ -9,6 +9,7 @@ namespace torchtpu::engine {
 class Queue {
  public:
   static Queue& of(c10::DeviceIndex device);
+  static void for_each(c10::function_ref<void(Queue&)> visit);
 
   // Appends `call` and gives its pending outputs.
   ValueList record(Call&& call);

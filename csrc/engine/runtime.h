@@ -28,6 +28,7 @@ bool has_started();
 
 // Starts the plugin if need be.
 const pjrt::Client& client();
+inline bool runs_on_tpu() { return client().platform_name() == "tpu"; }
 
 // Starts the plugin only if nothing else tells the count. A platform with a problem counts as one device, so that
 // scripts meet the problem instead of quietly choosing the CPU.

@@ -30,7 +30,7 @@ class Steward {
       }
       const bool is_tick = peers::Clock::now() >= tick;
       if (is_tick) tick = peers::Clock::now() + kTick;
-      for (c10::DeviceIndex device = 0; device < device_count(); ++device) Queue::of(device).tend(is_tick);
+      Queue::for_each([&](Queue& queue) { queue.tend(is_tick); });
     }
   }
 

@@ -20,13 +20,8 @@ Value combine(Reduction reduction, Value a, Value b) {
   }
 }
 
-Dims with_rows(Dims shape, int64_t rows) {
-  shape[0] = rows;
-  return shape;
-}
-
 Value rows_of(Value x, int64_t first, int64_t count) {
-  return slice(x, with_rows(Dims(x.rank(), 0), first), with_rows(x.shape(), first + count));
+  return slice(x, with(Dims(x.rank(), 0), 0, first), with(x.shape(), 0, first + count));
 }
 
 FunctionPtr replace_collectives(const Function& function, const std::function<Value(const Node&, Value)>& replace) {
@@ -84,7 +79,7 @@ class Interconnect {
 
   Value reduce_here(Prim prim, Value x, Members members, Reduction reduction) {
     const bool scatters = prim == Prim::ReduceScatter;
-    const Dims shape = scatters ? with_rows(x.shape(), x.size(0) / members.count) : x.shape();
+    const Dims shape = scatters ? with(x.shape(), 0, x.size(0) / members.count) : x.shape();
     const Value all = place(scatters ? Prim::AllToAll : Prim::AllGather, reshape(x, {x.numel()}), members, {});
     const Value rows = reshape(all, {members.count, product(shape)});
     Value result = rows_of(rows, 0, 1);

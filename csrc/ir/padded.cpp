@@ -9,11 +9,6 @@ namespace {
 // NaN spoils whatever it leaks into, so a missing mask shows in any test.
 Term rubbish(DType dtype) { return is_inexact(dtype) ? Term(std::numeric_limits<double>::quiet_NaN()) : Term(1); }
 
-Dims with(Dims dims, int64_t dim, int64_t value) {
-  dims[dim] = value;
-  return dims;
-}
-
 // For each position in the flattened bounds of `to`, the position of its element in the flattened bounds of `from`.
 Value sources(const Sizes& from, const Sizes& to) {
   const Dims shape = bounds_of(to);

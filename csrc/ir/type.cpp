@@ -46,6 +46,11 @@ Dims range(int64_t first, int64_t last) {
   return dims;
 }
 
+Dims with(Dims dims, int64_t dim, int64_t value) {
+  dims[dim] = value;
+  return dims;
+}
+
 Dims take(const Dims& dims, const Dims& positions) {
   Dims taken;
   for (const int64_t position : positions) {

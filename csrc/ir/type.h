@@ -38,6 +38,7 @@ Dims complement(int64_t rank, const Dims& dims);
 
 Dims inverse(const Dims& permutation);
 Dims join(Dims first, const Dims& second);
+Dims with(Dims dims, int64_t dim, int64_t value);
 
 struct Type {
   DType dtype = DType::Undefined;

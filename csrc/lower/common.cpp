@@ -69,11 +69,6 @@ Dims wrap_dims(const Dims& dims, int64_t rank) {
   return dims.empty() || rank == 0 ? range(rank) : wrapped;
 }
 
-Dims with(Dims dims, int64_t dim, int64_t value) {
-  dims[dim] = value;
-  return dims;
-}
-
 Dims per_dimension(const Dims& values, int64_t count) {
   TORCH_CHECK(values.size() == 1 || std::ssize(values) == count, "expected 1 or ", count, " integers, got ", values);
   return values.size() == 1 ? Dims(count, values[0]) : values;

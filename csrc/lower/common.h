@@ -37,8 +37,7 @@ void check_all(Value holds, const std::string& message, Fault fault = Fault::Run
 
 // Dimensions.
 int64_t wrap_dim(int64_t dim, int64_t rank);
-Dims wrap_dims(const Dims& dims, int64_t rank);  // Sorted; none means all.
-Dims with(Dims dims, int64_t dim, int64_t value);
+Dims wrap_dims(const Dims& dims, int64_t rank);         // Sorted; none means all.
 Dims per_dimension(const Dims& values, int64_t count);  // One value stands for all.
 
 // Shapes.
