@@ -28,6 +28,15 @@ LIBRARIES = (
     "libraries.fsdp_options",
     "libraries.fsdp_with_adamw_clipping_and_checkpointing",
 )
+TRACES = (
+    "tracing.a_tensor_parallel_step_dispatches_no_collective",
+    "tracing.a_ranks_own_numbers_keep_one_launch",
+    "tracing.independent_collectives_stay_independent",
+    "tracing.a_destroyed_group_is_not_used_again",
+    "tracing.what_needs_the_host_is_not_traced",
+    *(("tracing.draws_host_scalars_and_checks", mode) for mode in ("FUSED", "STRICT", "DEBUG")),
+    ("tracing.random_graphs", 12),
+)
 WAYS = ("training.ddp", "training.fsdp", "training.tensor_parallel", "training.pipeline")
 
 
@@ -38,6 +47,7 @@ def test_collectives_give_the_right_values_whatever_the_ranks_do_between_them():
         "collectives.other_forms",
         "collectives.bad_arguments",
         "divergence.offsets_and_held_tensors_keep_one_launch",
+        "divergence.a_gradient_that_a_borrowed_program_left_out",
         ("divergence.random_programs", 20),
         "divergence.sleeps_compile_a_bounded_number",
         "faults.mismatches",
@@ -49,6 +59,10 @@ def test_collectives_give_the_right_values_whatever_the_ranks_do_between_them():
 
 def test_each_way_to_train_ends_with_the_weights_of_one_process():
     ranks.run(2, [(way, "FUSED", diverges) for way in WAYS for diverges in (False, True)])
+
+
+def test_a_graph_with_collectives_is_traced_once():
+    ranks.run(2, TRACES)
 
 
 @pytest.mark.long

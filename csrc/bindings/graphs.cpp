@@ -47,12 +47,12 @@ class Graph {
     if (!unpacked.is_plain) return py::none();
     const device::Signature signature(unpacked.arguments);
     const std::shared_ptr<const Variant> variant = variant_for(unpacked.arguments, signature);
-    if (!variant->lowered.function) return py::none();
+    if (!variant->graph.lowered.function) return py::none();
 
     std::vector<at::Tensor> tensors;
     {
       const py::gil_scoped_release unlocked;
-      tensors = device::run_graph(variant->lowered, signature, is_forward);
+      tensors = device::run_graph(variant->graph, signature, is_forward);
     }
     py::list results(variant->others.size());
     auto next = tensors.begin();
@@ -66,21 +66,22 @@ class Graph {
   std::optional<std::string> stablehlo(const py::list& given) {
     const Unpacked unpacked(given);
     const device::Signature signature(unpacked.arguments);
-    return device::print_graph(variant_for(unpacked.arguments, signature)->lowered, signature);
+    return device::print_graph(variant_for(unpacked.arguments, signature)->graph, signature);
   }
 
   bool is_forward = false;  // Of a graph that has a backward graph.
 
  private:
   struct Variant {
-    lower::Lowered lowered;
+    device::Traced graph;
     std::vector<py::object> others;  // Each result that is no tensor, and null for each that is.
   };
 
   static constexpr size_t kMostVariants = 1024;
 
   std::shared_ptr<const Variant> variant_for(const device::Arguments& arguments, const device::Signature& signature) {
-    if (const auto known = variants_.find(signature.hash); known != variants_.end()) return known->second;
+    const auto known = variants_.find(signature.hash);
+    if (known != variants_.end() && !known->second->graph.is_stale()) return known->second;
     const auto variant = std::make_shared<Variant>();
     const auto replay = [&](const std::vector<c10::IValue>& stack) {
       py::list stand_ins;
@@ -93,7 +94,7 @@ class Graph {
       }
       return tensors;
     };
-    variant->lowered = device::trace_graph(replay, arguments, signature);
+    variant->graph = device::trace_graph(replay, arguments, signature);
     if (variants_.size() == kMostVariants) variants_.clear();
     return variants_[signature.hash] = variant;
   }

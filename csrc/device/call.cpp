@@ -35,16 +35,18 @@ c10::SmallVector<uint64_t, 2> slot_values(const lower::Lowered& lowered, const S
 
 }  // namespace
 
-engine::ValueList call(const lower::Lowered& lowered, const Signature& signature, const char* name) {
+engine::ValueList call(const lower::Lowered& lowered, const Signature& signature, const char* name,
+                       const engine::Routine* routine) {
   const bool has_checks = !lowered.function->checks().empty();
   engine::Call call{.function = lowered.function,
                     .scalars = slot_values(lowered, signature),
                     .site = {name},
                     .touches_weights = signature.tracks_gradient};
-  if (!has_checks && lowered.function->results().empty()) return {};
+  if (!has_checks && !routine && lowered.function->results().empty()) return {};
   call.inputs.reserve(lowered.inputs.size());
   for (const size_t operand : lowered.inputs) call.inputs.push_back(read(signature.operands[operand]->toTensor()));
-  engine::ValueList values = engine::record(signature.device, std::move(call));
+  engine::ValueList values =
+      routine ? routine->record(signature.device, call) : engine::record(signature.device, std::move(call));
   // In Debug mode a failed check raises before anything is written.
   if (has_checks && engine::mode == engine::Mode::Debug && !engine::Trace::current()) {
     engine::Queue::of(signature.device).synchronize(/*with_collectives=*/false);
@@ -55,8 +57,9 @@ engine::ValueList call(const lower::Lowered& lowered, const Signature& signature
   return values;
 }
 
-std::vector<at::Tensor> call_for_tensors(const lower::Lowered& lowered, const Signature& signature, const char* name) {
-  engine::ValueList values = call(lowered, signature, name);
+std::vector<at::Tensor> call_for_tensors(const lower::Lowered& lowered, const Signature& signature, const char* name,
+                                         const engine::Routine* routine) {
+  engine::ValueList values = call(lowered, signature, name, routine);
   engine::ValuePtr* next = values.begin();
   std::vector<at::Tensor> tensors;
   tensors.reserve(lowered.outputs.size());

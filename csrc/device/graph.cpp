@@ -26,7 +26,7 @@ struct StandIn {
   engine::ValuePtr value;
 };
 
-lower::Lowered trace(engine::Trace& recorder, Replay replay, const Arguments& arguments, c10::DeviceIndex device) {
+Traced trace(engine::Trace& recorder, Replay replay, const Arguments& arguments, c10::DeviceIndex device) {
   std::vector<StandIn> stand_ins;
   size_t operand = 0;
   std::vector<c10::IValue> stack;
@@ -73,25 +73,26 @@ lower::Lowered trace(engine::Trace& recorder, Replay replay, const Arguments& ar
     lowered.slots.push_back({SlotSource::Kind::Seed});
     lowered.slots.push_back({SlotSource::Kind::Offset});
   }
-  return lowered;
+  return {std::move(lowered), recorder.routine(inputs, results, scalars)};
 }
 
 }  // namespace
 
-lower::Lowered trace_graph(Replay replay, const Arguments& arguments, const Signature& signature) {
+Traced trace_graph(Replay replay, const Arguments& arguments, const Signature& signature) {
   const auto restore = c10::make_scope_exit([outer = engine::setting()] { engine::setting() = outer; });
   engine::setting() = {};
-  lower::Lowered lowered;
+  Traced graph;
   engine::Trace recorder(engine::Trace::Kind::Graph);
   try {
-    run_with_plain_dispatch([&] { lowered = trace(recorder, replay, arguments, signature.device); });
+    run_with_plain_dispatch([&] { graph = trace(recorder, replay, arguments, signature.device); });
   } catch (const std::exception&) {
     if (!recorder.is_spoiled()) throw;
   }
-  return recorder.is_spoiled() ? lower::Lowered() : lowered;
+  return recorder.is_spoiled() ? Traced() : graph;
 }
 
-std::vector<at::Tensor> run_graph(const lower::Lowered& lowered, const Signature& signature, bool is_forward) {
+std::vector<at::Tensor> run_graph(const Traced& graph, const Signature& signature, bool is_forward) {
+  const lower::Lowered& lowered = graph.lowered;
   // AOTAutograd runs a forward graph with gradients switched off.
   const c10::AutoGradMode gradients(is_forward);
   std::vector<at::Tensor> outputs;
@@ -100,13 +101,14 @@ std::vector<at::Tensor> run_graph(const lower::Lowered& lowered, const Signature
     if (!is_forward && !lowered.assigned.empty() && lowered.function->nodes().size() >= kWorthItsOwnLaunch) {
       engine::Queue::of(signature.device).isolate_op();
     }
-    outputs = call_for_tensors(lowered, signature, "compiled graph");
+    outputs = call_for_tensors(lowered, signature, "compiled graph", graph.routine.get());
   });
   return outputs;
 }
 
-std::optional<std::string> print_graph(const lower::Lowered& lowered, const Signature& signature) {
-  if (!lowered.function || !lowered.slots.empty() || !lowered.assigned.empty()) return std::nullopt;
+std::optional<std::string> print_graph(const Traced& graph, const Signature& signature) {
+  const lower::Lowered& lowered = graph.lowered;
+  if (!lowered.function || graph.routine || !lowered.slots.empty() || !lowered.assigned.empty()) return std::nullopt;
   std::vector<ir::Type> types;
   for (const c10::IValue* operand : signature.operands) types.push_back(geometry_of(operand->toTensor()).type());
   return ir::print(*ir::make_function(types, [&](const ir::Values& operands) {

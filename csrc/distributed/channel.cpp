@@ -16,7 +16,6 @@ using ir::Prim;
 using ir::Reduction;
 
 void expect_company(const engine::Team& team, const char* op) {
-  engine::Trace::forbid();
   TORCH_CHECK(team.liaison || engine::rehearsing, op,
               "(): this process group was made in a rehearsal, which has ended");
   TORCH_CHECK(!team.liaison || !engine::rehearsing, op,
@@ -59,32 +58,11 @@ void carry(c10d::Backend& gloo, Prim prim, Reduction reduction, const ir::Type& 
   }
 }
 
-Tensor record(Request& request, Collective collective, Prim prim, Reduction reduction, const Tensor& flat) {
-  static auto& memo = *new engine::Lru<ir::FunctionPtr>(1 << 12);
-  const ir::Type type = collective.type;
-  const ir::Members members = collective.team->members();
-  const ir::Hash key =
-      ir::Hash().add(prim).add(reduction).add(type.dtype).add(type.shape).add(members.count).add(members.stride);
-  const ir::FunctionPtr function = *memo.find_or_make(key, [&] {
-    return ir::make_function(
-        {type}, [&](const ir::Values& x) { return ir::Values{ir::collective(prim, x[0], members, reduction)}; });
-  });
-  engine::Call call{.function = function, .inputs = {device::read(flat)}, .site = {request.op}};
-  collective.subject.add(key).add(request.root);
-  collective.line = device::user_line();
-  collective.cause = engine::current_cause();
-  collective.seat = collective.team->next_seat();
-  request.issued.push_back(collective.progress);
-  call.collective = std::make_shared<const Collective>(std::move(collective));
-  engine::ValuePtr result = std::move(engine::record(flat.device().index(), std::move(call))[0]);
-  const lower::Geometry geometry = lower::Geometry::contiguous(result->type);
-  return device::new_tensor(flat.device().index(), geometry, std::move(result));
-}
-
 }  // namespace
 
 Talk::Talk(std::shared_ptr<engine::Team> team, const char* op, peers::Words words)
     : collective_{.team = std::move(team), .op = op, .line = device::user_line()} {
+  engine::Trace::forbid();
   expect_company(*collective_.team, op);
   collective_.seat = collective_.team->next_seat();
   peers::Offer offer{
@@ -115,14 +93,47 @@ const peers::Words& Talk::result() const {
   return ticket_->offer.terms;
 }
 
+Tensor Channel::record(Request& request, const Tensor& flat, Prim prim, Reduction reduction, const engine::Team& team,
+                       Equip equip) {
+  static auto& memo = *new engine::Lru<ir::FunctionPtr>(1 << 12);
+  const ir::Type type{flat.scalar_type(), {flat.numel()}};
+  const ir::Members members = team.members();
+  const ir::Hash key =
+      ir::Hash().add(prim).add(reduction).add(type.dtype).add(type.shape).add(members.count).add(members.stride);
+  const ir::FunctionPtr function = *memo.find_or_make(key, [&] {
+    return ir::make_function(
+        {type}, [&](const ir::Values& x) { return ir::Values{ir::collective(prim, x[0], members, reduction)}; });
+  });
+  engine::Call call{.function = function, .inputs = {device::read(flat)}, .site = {request.op}};
+
+  const auto make = [=, weak = weak_from_this(), equip = std::move(equip), op = request.op, root = request.root,
+                     line = device::user_line()] {
+    const std::shared_ptr<Channel> channel = weak.lock();
+    TORCH_CHECK_WITH(DistBackendError, channel, "this process group has been destroyed");
+    expect_company(*channel->team_, op);
+    Collective collective{.op = op, .type = type, .line = line, .cause = engine::current_cause()};
+    equip(*channel, collective);
+    collective.subject.add(key).add(root);
+    collective.seat = collective.team->next_seat();
+    return std::make_shared<const Collective>(std::move(collective));
+  };
+  call.collective = engine::issue({weak_from_this(), make});
+  if (call.collective) request.issued.push_back(call.collective->progress);
+  engine::ValuePtr result = std::move(engine::record(flat.device().index(), std::move(call))[0]);
+  const lower::Geometry geometry = lower::Geometry::contiguous(result->type);
+  return device::new_tensor(flat.device().index(), geometry, std::move(result));
+}
+
 Tensor Channel::issue(Request& request, Prim prim, const Tensor& flat, Reduction reduction) {
   expect_company(*team_, request.op);
   if (size() == 1 || flat.numel() == 0) return flat.clone();
-  const ir::Type type{flat.scalar_type(), {flat.numel()}};
-  Collective collective{.team = team_, .op = request.op, .type = type};
-  collective.subject.add(std::string_view(request.op));
-  collective.carry = [=, gloo = gloo_](const void* from, void* to) { carry(*gloo, prim, reduction, type, from, to); };
-  return record(request, std::move(collective), prim, reduction, flat);
+  return record(request, flat, prim, reduction, *team_, [=](Channel& channel, Collective& collective) {
+    collective.team = channel.team_;
+    collective.subject.add(std::string_view(collective.op));
+    collective.carry = [=, gloo = channel.gloo_, type = collective.type](const void* from, void* to) {
+      carry(*gloo, prim, reduction, type, from, to);
+    };
+  });
 }
 
 Tensor Channel::transfer(Request& request, const Tensor& flat, int sender, int receiver, int tag) {
@@ -132,24 +143,27 @@ Tensor Channel::transfer(Request& request, const Tensor& flat, int sender, int r
   TORCH_CHECK_VALUE(other >= 0 && other < size() && other != rank(), request.op, "(): expected another rank below ",
                     size(), ", got ", other);
   if (flat.numel() == 0) return flat;
-  const ir::Type type{flat.scalar_type(), {flat.numel()}};
-  Collective collective{.op = request.op, .type = type, .is_pairwise = true};
-  {
-    const std::scoped_lock lock(mutex_);
-    auto& pair = pairs_[{sender, receiver, tag}];
+  const auto equip = [=](Channel& channel, Collective& collective) {
+    collective.team = channel.pair(sender, receiver, tag);
+    collective.is_pairwise = true;
+    collective.carry = [=, gloo = channel.gloo_, bytes = collective.type.bytes()](const void* from, void* to) {
+      std::vector<Tensor> data{bytes_at(sends ? from : to, bytes)};
+      (sends ? gloo->send(data, other, 0) : gloo->recv(data, other, 0))->wait();
+    };
+  };
+  return record(request, flat, Prim::Permute, Reduction::None, *pair(sender, receiver, tag), equip);
+}
+
+std::shared_ptr<engine::Team> Channel::pair(int sender, int receiver, int tag) {
+  const std::scoped_lock lock(mutex_);
+  auto& team = pairs_[{sender, receiver, tag}];
+  if (!team) {
     const peers::Group& all = *team_->group;
     const uint64_t id = ir::Hash().add(all.id).add(sender).add(receiver).add(tag).low;
-    if (!pair) {
-      pair = std::make_shared<engine::Team>(peers::Group{id, {all.ranks[sender], all.ranks[receiver]}, !sends},
-                                            team_->liaison, team_->timeout);
-    }
-    collective.team = pair;
+    team = std::make_shared<engine::Team>(peers::Group{id, {all.ranks[sender], all.ranks[receiver]}, sender != rank()},
+                                          team_->liaison, team_->timeout);
   }
-  collective.carry = [=, gloo = gloo_](const void* from, void* to) {
-    std::vector<Tensor> data{bytes_at(sends ? from : to, type.bytes())};
-    (sends ? gloo->send(data, other, 0) : gloo->recv(data, other, 0))->wait();
-  };
-  return record(request, std::move(collective), Prim::Permute, Reduction::None, flat);
+  return team;
 }
 
 }  // namespace torchtpu::distributed

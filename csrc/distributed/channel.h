@@ -35,7 +35,7 @@ class Talk {
   peers::Clock::time_point started_ = peers::Clock::now();
 };
 
-class Channel {
+class Channel : public std::enable_shared_from_this<Channel> {
  public:
   // `gloo` carries the data on the CPU plugin, and is otherwise null.
   Channel(std::shared_ptr<engine::Team> team, BackendPtr gloo) : team_(std::move(team)), gloo_(std::move(gloo)) {}
@@ -51,6 +51,12 @@ class Channel {
   at::Tensor transfer(Request& request, const at::Tensor& flat, int sender, int receiver, int tag);
 
  private:
+  // Gives a collective its team and its carrier. It is kept by traces, so it must not hold either itself.
+  using Equip = std::function<void(Channel&, engine::Collective&)>;
+  at::Tensor record(Request& request, const at::Tensor& flat, ir::Prim prim, ir::Reduction reduction,
+                    const engine::Team& team, Equip equip);
+  std::shared_ptr<engine::Team> pair(int sender, int receiver, int tag);
+
   const std::shared_ptr<engine::Team> team_;
   const BackendPtr gloo_;
   std::mutex mutex_;

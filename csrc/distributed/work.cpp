@@ -2,6 +2,7 @@
 
 #include "engine/queue.h"
 #include "engine/runtime.h"
+#include "engine/trace.h"
 
 namespace torchtpu::distributed {
 namespace {
@@ -38,7 +39,7 @@ class OnDevice final : public Issued {
   bool isCompleted() override { return has_ended(Clock::now(), /*raises=*/false); }
 
   bool wait(milliseconds timeout) override {
-    if (timeout <= milliseconds(0) && engine::mode != engine::Mode::Debug) return true;
+    if (timeout <= milliseconds(0) && (engine::mode != engine::Mode::Debug || engine::Trace::current())) return true;
     TORCH_CHECK_WITH(DistBackendError, has_ended(deadline_after(timeout), /*raises=*/true), request_.op,
                      "(): timeout: it did not complete within ", timeout.count(), " ms");
     return true;
@@ -46,6 +47,7 @@ class OnDevice final : public Issued {
 
  private:
   bool has_ended(Clock::time_point deadline, bool raises) const {
+    engine::Trace::forbid();
     return std::ranges::all_of(request_.issued, [&](const auto& progress) {
       return Queue::of(device_).wait_for(*progress, deadline, raises);
     });

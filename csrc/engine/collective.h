@@ -45,6 +45,12 @@ struct Collective {
   std::shared_ptr<Progress> progress = std::make_shared<Progress>();
 };
 
+// Makes a collective each time that it is issued, at its group's next seat. It does not keep the group alive.
+struct Issuer {
+  std::weak_ptr<const void> group;
+  std::function<std::shared_ptr<const Collective>()> make;
+};
+
 // Such as "all_reduce() of float32[8], issued at train.py:41 as collective 3 of the ranks 0, 1".
 std::string describe(const Collective& collective);
 

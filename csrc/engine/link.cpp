@@ -85,6 +85,12 @@ ir::Values Inliner::lookup(const std::vector<Value*>& values) const {
   return found;
 }
 
+void check_at_its_line(const Call& call, ir::Value failed, ir::Value number, const ir::Check& check) {
+  ir::Check placed = check;
+  if (call.site.place.line) placed.message = c10::str(describe(call.site), ": ", check.message);
+  ir::check(failed, number, placed);
+}
+
 std::vector<uint32_t> pack(const Plan& plan) {
   std::vector<uint32_t> words;
   words.reserve(2 * plan.slots.size());
@@ -131,8 +137,12 @@ ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& baked) {
   if (plan.has_checks) results.push_back(ir::concatenate({reshape(first_failed, {1}), reshape(offender, {1})}, 0));
   ir::FunctionPtr function = program.builder().finish(results);
   if (std::ranges::none_of(plan.calls, [](const Call* call) { return links(*call); })) return function;
-  if (!plan.circle) return ir::among_twins(*function);
-  return plan.circle->is_wired ? ir::over_interconnect(*function, plan.circle->slice) : ir::through_host(*function);
+  if (plan.circle) {
+    return plan.circle->is_wired ? ir::over_interconnect(*function, plan.circle->slice) : ir::through_host(*function);
+  }
+  const auto is_live = [](const Call* call) { return links(*call) && call->collective->team->liaison; };
+  TORCH_INTERNAL_ASSERT(std::ranges::none_of(plan.calls, is_live), "a collective was to run without its other ranks");
+  return ir::among_twins(*function);
 }
 
 }  // namespace torchtpu::engine

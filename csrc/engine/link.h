@@ -33,6 +33,9 @@ class Inliner {
   std::vector<const Value*> gradients_;                    // Made since the last recomputation.
 };
 
+// Adds a check of `call` to a Function that holds many ops, so its message says which op and line it is of.
+void check_at_its_line(const Call& call, ir::Value failed, ir::Value number, const ir::Check& check);
+
 // The plan's scalars as 32-bit words, for one upload.
 std::vector<uint32_t> pack(const Plan& plan);
 

@@ -55,16 +55,29 @@ ir::FunctionPtr Trace::finish(const ValueList& inputs, const ValueList& outputs,
     const ir::Slot& slot = call.function->slots()[index];
     return slot.is_random ? function.builder().slot(slot) : ir::constant_bits(slot.dtype, call.scalars[index]);
   };
-  const auto on_check = [&](const Call& call, ir::Value failed, ir::Value number, ir::Check check) {
-    if (kind_ == Kind::Graph && call.site.place.line) {
-      check.message = c10::str(describe(call.site), ": ", check.message);
-    }
-    ir::check(failed, number, check);
+  const auto on_check = [&](const Call& call, ir::Value failed, ir::Value number, const ir::Check& check) {
+    kind_ == Kind::Graph ? check_at_its_line(call, failed, number, check) : ir::check(failed, number, check);
   };
   std::vector<const Call*> calls;
   for (const Call& call : calls_) calls.push_back(&call);
   function.add(calls, next_slot, on_check);
   return function.builder().finish(function.lookup(pointers(outputs)));
+}
+
+void Trace::expect_collective(const Issuer& issuer) {
+  if (kind_ != Kind::Graph) forbid();
+  issuers_.emplace(calls_.size(), issuer);
+}
+
+std::shared_ptr<const Routine> Trace::routine(const ValueList& inputs, const ValueList& outputs,
+                                              const ValueList& scalars) const {
+  return issuers_.empty() ? nullptr : std::make_shared<const Routine>(calls_, issuers_, inputs, outputs, scalars);
+}
+
+std::shared_ptr<const Collective> issue(const Issuer& issuer) {
+  if (!current_trace) return issuer.make();
+  current_trace->expect_collective(issuer);
+  return nullptr;
 }
 
 ValueList record(c10::DeviceIndex device, Call&& call) {

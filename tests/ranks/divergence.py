@@ -109,3 +109,31 @@ def sleeps_compile_a_bounded_number(rank, size):
         counts.append(added["compiles"] + added["loads"])
     assert sum(counts) <= 10, counts
     assert sum(counts[-5:]) == 0, counts
+
+
+def a_gradient_that_a_borrowed_program_left_out(rank, size):
+    """It is computed again by the rank that reads it, which must repeat no collective to get it."""
+    for has_collective, reads in ((False, True), (False, False), (True, True)):
+        weight = mine(0, 4).requires_grad_()
+        optimizer, expected = torch.optim.SGD([weight], lr=1.0), data(0, 4)
+        for step in range(12):
+            is_curious, x = rank == 0 and step == 11, mine(rank + step, 4)
+            dist.barrier()
+            with counting() as counts:
+                (loss := (weight * x * 2).sum()).backward()
+                if has_collective:
+                    dist.all_reduce(weight.grad)
+                optimizer.step()
+                gradient = weight.grad if is_curious else None
+                optimizer.zero_grad()
+                loss.item()
+            expected -= (change := sum(data(r + step, 4) * 2 for r in (range(size) if has_collective else [rank])))
+        with counting() as later:
+            if is_curious and reads:
+                assert_close(gradient, change)
+        # Only a step without collectives borrows. One with them gives what any rank holds, in a program of its own.
+        assert later["launches"] == (is_curious and reads and not has_collective), later
+        assert counts["launches"] == 1, counts
+        assert_close(weight.detach(), expected)
+        dist.all_reduce(total := gradient if is_curious else torch.zeros(4, device="tpu"))
+        assert_close(total, change if has_collective else data(11, 4) * 2)

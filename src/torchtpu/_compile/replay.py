@@ -26,6 +26,7 @@ class Role(enum.Enum):
 
 
 _RECOMPUTE = 3
+_KNOWN_NAMESPACES = ("aten", "prims", "torchtpu", "_c10d_functional", "_dtensor")
 
 
 def _line_of(node: fx.Node) -> str:
@@ -46,7 +47,7 @@ def is_repeatable(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return node.target in control_flow.LOWERINGS or node.target.name().startswith("flex_attention")
     if isinstance(node.target, torch._ops.OpOverload):
-        is_ours = node.target.namespace in ("aten", "prims", "torchtpu") or node.target.name() in jax_op.NAMES
+        is_ours = node.target.namespace in _KNOWN_NAMESPACES or node.target.name() in jax_op.NAMES
         return is_ours and node.target is not aten._print.default
     return True
 

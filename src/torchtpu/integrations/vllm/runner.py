@@ -40,7 +40,7 @@ class _Pass(torch.nn.Module):
 
 
 class _Traced(torch.nn.Module):
-    """Traces a module once for each shape. One with collectives cannot be, and is recorded op by op."""
+    """Traces a module once for each shape. One that reads on the host cannot be, and is recorded op by op."""
 
     def __init__(self, inner: torch.nn.Module) -> None:
         super().__init__()
