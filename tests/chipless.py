@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import environment  # noqa: F401
+import pytest
 
 from torchtpu import _C, _chipless, _chips, _platform
 from torchtpu._rehearsal.observer import Observer
@@ -14,6 +15,9 @@ from torchtpu._rehearsal.report import MAX_LAUNCHES, observing
 
 HAS_LIBTPU = bool(_platform.libtpu())
 NO_LIBTPU = "libtpu, the TPU compiler, is not installed (it is torchtpu's extra [tpu])"
+
+# For a test of a report's figures. Recording for a TPU needs no marker.
+TARGETS = ["cpu", pytest.param("v5e-1", marks=pytest.mark.libtpu)]
 
 
 @contextlib.contextmanager
@@ -38,7 +42,7 @@ def as_on_a_tpu():
 
 @contextlib.contextmanager
 def recording_for(target, run=False):
-    """A rehearsal that compiles nothing. Gives its observer, whose `programs` each have a `text`."""
+    """A rehearsal that compiles nothing, even with libtpu. Gives its observer, whose `programs` have a `text`."""
     observer = Observer(MAX_LAUNCHES, stops_when_steady=False)
     with observing(observer, run, _chips.parse_target(target)):
         yield observer

@@ -1,12 +1,15 @@
 """`torchtpu rehearse` and `torchtpu precompile`, on unmodified scripts."""
 
 import json
+import math
 import shutil
 import textwrap
 from html.parser import HTMLParser
 
 import pytest
 import strict_plugin
+import torch
+from chipless import TARGETS
 from helpers import run_command, run_python, run_torchtpu
 
 from torchtpu import _C
@@ -83,37 +86,62 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.libtpu
-def test_an_endless_script_is_stopped_and_compared_on_two_targets(tmp_path):
-    files = "--json", tmp_path / "report.json", "--html", tmp_path / "report.html"
-    done = run_torchtpu(
-        "rehearse", "--target", "v5e-1,v5p-8", "--price", "1.2,4.2", *files, write(tmp_path, TRAIN), "tpu", "2048"
-    )
-    small, large = json.loads(files[1].read_text())["reports"]
-    assert [(report["chips"], report["fits"]) for report in (small, large)] == [(1, True), (4, True)]
-    assert large["step"]["estimated_seconds"] < small["step"]["estimated_seconds"]
-    assert HOSTILE.replace(".", "") in {op["module"] for op in small["costliest_ops"]}
-    assert "Cost per million samples" in done.stdout
-    assert "steps had become steady" in done.stdout
-    assert "\x1b" not in done.stdout
-
+def assert_a_browser_shows_the_hostile_name_as_text(path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert browser, "this test needs Chromium"
     quiet = "--no-sandbox", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"
-    shown = run_command([browser, "--headless", *quiet, f"--user-data-dir={tmp_path}", "--dump-dom", files[3].as_uri()])
+    shown = run_command([browser, "--headless", *quiet, f"--user-data-dir={path.parent}", "--dump-dom", path.as_uri()])
     page = Page(shown.stdout)
     assert {"svg", "rect", "table"} <= page.tags
     assert not {"img", "script", "link"} & page.tags
     assert HOSTILE.replace(".", "") in page.text
+    return page
+
+
+def test_an_endless_script_is_stopped_and_reported_as_a_table_as_json_and_as_a_page(tmp_path):
+    """The script's name reaches the title, the advice and the remarks."""
+    script = write(tmp_path, TRAIN.replace(".sum().backward()", ".double().sum().backward(); model[0].bias.cpu()"))
+    script = script.rename(tmp_path / HOSTILE.replace(".", ""))
+    files = "--json", tmp_path / "report.json", "--html", tmp_path / "report.html"
+    done = run_torchtpu("rehearse", "--target", "CPU", "--price", "1.2", *files, script, "tpu", "2048")
+    (report,) = json.loads(files[1].read_text())["reports"]
+    assert (report["target"], report["fits"], report["step"]) == ("cpu", True, None)
+    assert report["hbm"]["parameter_bytes"] == 4 * 2049 * 2048
+    assert ("float64", f"{script}:11") in {(item["kind"], item["line"]) for item in report["advice"]}
+    assert report["placeholder_reads"] == [f"{script}:11"]
+    assert "\x1b" not in done.stdout
+
+    page = assert_a_browser_shows_the_hostile_name_as_text(files[3])
+    assert "CPU plugin memory (not HBM) on cpu" in page.text
+    for shown in (done.stdout, page.text):
+        assert all(words in shown for words in ("steps had become steady", "Peak CPU plugin memory", "no cost"))
+        assert not any(words in shown for words in ("Peak HBM", "Step time", "Cost per"))
 
 
 @pytest.mark.libtpu
+def test_a_script_is_compared_on_two_tpus_and_the_cpu_plugin(tmp_path):
+    files = "--json", tmp_path / "report.json", "--html", tmp_path / "report.html"
+    targets = "--target", "cpu,v5e-1,v5p-8", "--price", "0,1.2,4.2"
+    done = run_torchtpu("rehearse", *targets, *files, write(tmp_path, TRAIN), "tpu", "2048")
+    cpu, small, large = json.loads(files[1].read_text())["reports"]
+    assert [(report["chips"], report["fits"]) for report in (cpu, small, large)] == [(0, True), (1, True), (4, True)]
+    assert large["step"]["estimated_seconds"] < small["step"]["estimated_seconds"]
+    assert HOSTILE.replace(".", "") in {op["module"] for op in small["costliest_ops"]}
+    assert all(row in done.stdout for row in ("Cost per million samples", "Peak HBM a chip", "Peak CPU plugin memory"))
+    assert "steps had become steady" in done.stdout
+    assert "\x1b" not in done.stdout
+    assert_a_browser_shows_the_hostile_name_as_text(files[3])
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    ("arguments", "status", "words"),
-    [(("tpu", "40960"), 1, "NO"), (("cpu", "8"), 2, "left on the CPU"), (("cuda", "8"), 2, "calls CUDA at")],
+    ("device", "status", "words"), [("tpu", 1, "NO"), ("cpu", 2, "left on the CPU"), ("cuda", 2, "calls CUDA at")]
 )
-def test_a_script_that_will_not_do_is_told_so_without_a_stack_trace(tmp_path, arguments, status, words):
-    done = run_torchtpu("rehearse", "--target", "v5e-1", write(tmp_path, TRAIN), *arguments, check=False)
+def test_a_script_that_will_not_do_is_told_so_without_a_stack_trace(tmp_path, target, device, status, words):
+    # With Adam's state a weight takes 12 bytes.
+    too_wide = math.isqrt(torch.tpu.mem_get_info()[1] // 8) if target == "cpu" else 40960
+    width = too_wide if device == "tpu" else 8
+    done = run_torchtpu("rehearse", "--target", target, write(tmp_path, TRAIN), device, str(width), check=False)
     assert (done.returncode, words in done.stdout, "Traceback" in done.stderr) == (status, True, False)
 
 

@@ -26,11 +26,9 @@ def step():
 ONE_RANK = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
 
 
-@pytest.mark.parametrize(("rehearses", "fewest"), [(False, 8), pytest.param(True, 1, marks=pytest.mark.libtpu)])
-def test_the_examples_run(rehearses, fewest, tmp_path):
+def test_the_examples_run(tmp_path):
     blocks = [block for page in PAGES for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
-    blocks = [block for block in blocks if ("rehearse(" in block) == rehearses]
-    assert len(blocks) >= fewest
+    assert len(blocks) >= 9 and any("rehearse(" in block for block in blocks)
     parts = (f"{SETTING}\n{block}\ntorch.tpu.eager_mode = torch.tpu.EagerMode.FUSED\n" for block in blocks)
     (tmp_path / "examples.py").write_text(f"import os\nos.chdir({str(tmp_path)!r})\n" + "".join(parts))
     run_command([sys.executable, tmp_path / "examples.py"], **ONE_RANK)

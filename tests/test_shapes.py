@@ -192,9 +192,9 @@ def test_a_limit_that_tracing_finds_is_no_size_to_pad_to(function):
     assert max(int(size) for size in re.findall(r"(\d+)x", "".join(programs))) <= 64
 
 
-@pytest.mark.libtpu
-def test_a_rehearsal_pads_as_a_live_run_does():
-    with torch.tpu.rehearse("v5e-1") as report:
+@pytest.mark.parametrize("target", ["cpu", "v5e-1"])
+def test_a_rehearsal_pads_as_a_live_run_does(target):
+    with torch.tpu.rehearse(target) as report:
         for length in LENGTHS:
             torch.ones(length, 128).tpu().softmax(0).cpu()
     assert [program.launches for program in report.programs] == [1, 1, 4]

@@ -24,28 +24,50 @@ def test_the_tpu_form_of_each_collective_gives_the_right_values():
     run_python("import wired; wired.check_all()", XLA_FLAGS="--xla_force_host_platform_device_count=4")
 
 
+SLICES_OF_EIGHT = ["v4-16", "v5e-8", "v5p-16", "v6e-8", "v7-8"]
+
+
+def join_and_all_reduce():
+    dist.init_process_group()
+    tensors = [torch.ones(1024, 128, dtype=dtype).tpu() for dtype in (torch.float32, torch.int64, torch.bool)]
+    dist.all_reduce(tensors[0])
+    tensors[0].exp_()
+    torch.tpu.synchronize()
+    return tensors
+
+
+def issue_the_other_collectives(tensors):
+    for x in tensors:
+        dist.all_reduce(x, dist.ReduceOp.MAX)
+        dist.broadcast(x, 1)
+        dist.all_to_all_single(x, x.clone())
+        dist.reduce_scatter_single(x[:128], x.clone())
+    dist.send(tensors[0], 5)
+
+
+@pytest.mark.parametrize("target", SLICES_OF_EIGHT)
+def test_each_collective_is_recorded_for_a_slice_and_the_world_is_left_afterwards(target):
+    with torch.tpu.rehearse(target) as report:
+        issue_the_other_collectives(join_and_all_reduce())
+    texts = "".join(program.stablehlo for program in report.programs)
+    assert all(f"stablehlo.{name}" in texts for name in ("all_reduce", "all_to_all", "collective_permute"))
+    devices = re.search(r'torchtpu.devices = "(.*?)"', texts)[1]
+    assert sorted(map(int, devices.split(","))) == list(range(8))
+    assert not dist.is_initialized()
+    assert "WORLD_SIZE" not in os.environ
+
+
 @pytest.mark.libtpu
-@pytest.mark.parametrize("target", ["v4-16", "v5e-8", "v5p-16", "v6e-8", "v7-8"])
+@pytest.mark.parametrize("target", SLICES_OF_EIGHT)
 def test_libtpu_keeps_each_collective(target):
     """It would drop an all-reduce if it took the arguments to be the same on every device."""
     with torch.tpu.rehearse(target) as report:
-        dist.init_process_group()
-        tensors = [torch.ones(1024, 128, dtype=dtype).tpu() for dtype in (torch.float32, torch.int64, torch.bool)]
-        dist.all_reduce(tensors[0])
-        tensors[0].exp_()
-        torch.tpu.synchronize()
+        tensors = join_and_all_reduce()
         assert (
             report.to_dict()["step"]["collectives"]["kinds"]["all-reduce"]["bytes_sent"] == 2 * 4 * 1024 * 128 * 7 // 8
         )
-        for x in tensors:
-            dist.all_reduce(x, dist.ReduceOp.MAX)
-            dist.broadcast(x, 1)
-            dist.all_to_all_single(x, x.clone())
-            dist.reduce_scatter_single(x[:128], x.clone())
-        dist.send(tensors[0], 5)
+        issue_the_other_collectives(tensors)
     assert {"all-reduce", "all-to-all", "collective-permute"} <= report.to_dict()["step"]["collectives"]["kinds"].keys()
-    assert not dist.is_initialized()
-    assert "WORLD_SIZE" not in os.environ
 
 
 def sharded_steps(report, width, blocks):
@@ -65,13 +87,20 @@ def sharded_steps(report, width, blocks):
         loss.item()
 
 
-@pytest.mark.libtpu
 @pytest.mark.parametrize("target", ["v4-16", "v5p-16"])
-def test_fsdp_gathers_each_weight_twice_in_its_own_shape_and_while_it_computes(target):
+def test_fsdp_gathers_each_weight_twice_in_its_own_shape(target):
     with torch.tpu.rehearse(target) as report:
         sharded_steps(report, width=1024, blocks=8)
-    (program,), step = report.programs, report.to_dict()["step"]
+    (program,) = report.programs
     assert program.stablehlo.count("(tensor<128x1024xf32>) -> (tensor<1024x1024xf32>)") == 16
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("target", ["v4-16", "v5p-16"])
+def test_fsdp_gathers_its_weights_while_it_computes(target):
+    with torch.tpu.rehearse(target) as report:
+        sharded_steps(report, width=1024, blocks=8)
+    step = report.to_dict()["step"]
     gathers, weight = step["collectives"]["kinds"]["all-gather"], 4 * 1024 * 1024 * 7 / 8
     assert round(gathers["bytes_sent"] / weight) == 15  # The first layer's input needs no gradient.
     assert gathers["bytes_overlapped"] > 0.8 * gathers["bytes_sent"]
@@ -93,7 +122,6 @@ def test_fsdp_makes_no_matrix_of_long_rows(mode):
     assert not re.search(r"<4x\d{5,}x[bf]", texts)
 
 
-@pytest.mark.libtpu
 @pytest.mark.parametrize("run", [False, True])
 def test_one_rank_of_many_writes_no_checkpoint(tmp_path, run):
     (tmp_path / "model.pt").write_text("real")
@@ -106,10 +134,20 @@ def test_one_rank_of_many_writes_no_checkpoint(tmp_path, run):
         torch.save(state["weight"].full_tensor(), tmp_path / "model.pt")
     assert names == ["name"] * 4
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("model.pt", "real")]
-    assert len(report.to_dict()["files_not_written"]) == 3
+    assert str(report).count("Not written") == 3
 
 
-@pytest.mark.libtpu
+@pytest.mark.parametrize(("ranks", "is_written"), [(1, True), (4, False)])
+def test_for_cpu_a_script_plays_the_world_that_it_asks_for(tmp_path, ranks, is_written):
+    with torch.tpu.rehearse("cpu", run=True) as report:
+        dist.init_process_group(rank=0, world_size=ranks)
+        dist.all_reduce(x := torch.ones(3).tpu())
+        torch.save(x, tmp_path / "sum.pt")
+    assert f"played rank 0 of {ranks}" in str(report) and report.fits
+    assert report.to_dict()["files_not_written"] == ([] if is_written else [str(tmp_path / "sum.pt")])
+    assert (tmp_path / "sum.pt").exists() == is_written
+
+
 def test_a_steps_program_does_not_grow_with_the_slice():
     lengths = []
     for target in ("v5e-4", "v5e-64"):
@@ -119,21 +157,31 @@ def test_a_steps_program_does_not_grow_with_the_slice():
     assert lengths[0] == lengths[1]
 
 
+DDP = """
+    import os, torch, torch.distributed as dist
+    torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("tpu_dist")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128, bias=False).to("tpu"))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    while True:
+        model(torch.ones(8, 128, device="tpu")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def test_for_cpu_the_command_says_which_variables_let_a_distributed_script_run(tmp_path):
+    (tmp_path / "train.py").write_text(textwrap.dedent(DDP))
+    command = "rehearse", "--target", "cpu", tmp_path / "train.py"
+    failed = run_torchtpu(*command, check=False)
+    assert failed.returncode == 2
+    done = run_torchtpu(*command, **dict(re.findall(r"([A-Z_]+)=(\d)", failed.stdout)))
+    assert "played rank 0 of 1" in done.stdout and "steps had become steady" in done.stdout
+
+
 @pytest.mark.libtpu
 def test_the_command_compares_slices_of_different_sizes(tmp_path):
-    (tmp_path / "train.py").write_text(
-        textwrap.dedent("""
-            import os, torch, torch.distributed as dist
-            torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-            dist.init_process_group("tpu_dist")
-            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128, bias=False).to("tpu"))
-            optimizer = torch.optim.SGD(model.parameters(), 0.1)
-            while True:
-                model(torch.ones(8, 128, device="tpu")).sum().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-        """)
-    )
+    (tmp_path / "train.py").write_text(textwrap.dedent(DDP))
     output = tmp_path / "report.json"
     done = run_torchtpu("rehearse", "--target", "v5e-4,v5e-16", "--json", output, tmp_path / "train.py")
     assert "(projection)" in done.stdout

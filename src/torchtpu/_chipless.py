@@ -22,7 +22,10 @@ class RefusedProgramError(RuntimeError):
 @functools.cache
 def topology(generation: _chips.Generation, chips: int = _FEWEST_CHIPS) -> _C.Topology:
     if not _platform.libtpu():
-        raise MissingCompilerError("compiling for a TPU needs libtpu, though no chip: install torchtpu's extra [tpu]")
+        raise MissingCompilerError(
+            "compiling for a TPU needs libtpu, though no chip: install torchtpu's extra [tpu], "
+            'or rehearse for the target "cpu", which gives the memory that the CPU plugin needs'
+        )
     _platform.prepare_libtpu()
     # A live v4 joins its two cores into one device, and its description does so only if asked.
     grid = "x".join(map(str, _chips.Target(generation, max(chips, _FEWEST_CHIPS)).shape))
@@ -52,7 +55,8 @@ def compile_for(target: _chips.Target, program: str) -> _C.Binary:
 
 def is_too_large(error: RefusedProgramError) -> bool:
     """Whether the compiler ran out of HBM. A kernel that overflows the core's own memory is a fault of that kernel."""
-    lacks_memory = re.search("RESOURCE_EXHAUSTED|out of memory|would exceed memory|exceeds available", str(error), re.I)
+    words = "RESOURCE_EXHAUSTED|out of memory|would exceed memory|exceeds available|not fit in memory"
+    lacks_memory = re.search(words, str(error), re.I)
     return bool(lacks_memory) and not re.search(r"\b[vs]mem\b", str(error).partition("\n")[0], re.I)
 
 

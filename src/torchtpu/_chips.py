@@ -98,17 +98,19 @@ class Target:
         return self.shape_chips >= (_CUBE if self.generation.axes == 3 else self.generation.most_chips)
 
 
-def parse_target(name: str) -> Target:
-    """A slice by Google Cloud's name, in which "v5e-8" is 8 chips and "v5p-8" is 4. A bare generation is one chip."""
+def parse_target(name: str, or_else: str = "") -> Target:
+    """A slice by Google Cloud's name, in which "v5e-8" is 8 chips and "v5p-8" is 4. A bare generation is one chip.
+
+    `or_else` is another name that the caller takes, for the error to offer.
+    """
     if not isinstance(name, str):
         raise TypeError(f'expected the name of a target, such as "v5e-8", got {name!r}')
     match = re.fullmatch(r"([a-z0-9]+)(?:-([0-9]{1,9}))?", name.strip().lower())
     generations = {generation.name: generation for generation in GENERATIONS}
     generation = generations.get(_SPELLINGS.get(match[1], match[1])) if match else None
     if not match or not generation:
-        raise ValueError(
-            f'expected a target such as "v5e-8", of the generations {", ".join(generations)}, got {name!r}'
-        )
+        known = ", ".join(generations) + (f', or "{or_else}"' if or_else else "")
+        raise ValueError(f'expected a target such as "v5e-8", of the generations {known}, got {name!r}')
     cores = generation.cores_per_chip
     chips, odd = divmod(int(match[2] or cores), cores)
     if odd or not 1 <= chips <= generation.most_chips or (cores == 1 and chips & (chips - 1)):

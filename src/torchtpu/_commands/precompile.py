@@ -1,12 +1,11 @@
 """Compiles a script's programs into a bundle, without a chip. TORCH_TPU_BUNDLE points a run at it."""
 
 import argparse
-import functools
-from collections.abc import Callable
 from pathlib import Path
 
-from torchtpu import _C, _bundle, _cache, _chipless, _chips, _startup, tpu
+from torchtpu import _bundle, tpu
 from torchtpu._commands import common_kernels, script
+from torchtpu._rehearsal import targets
 from torchtpu._rehearsal.observer import Observer
 from torchtpu._rehearsal.report import observing
 
@@ -25,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     script.add_arguments(parser, _MAX_LAUNCHES, is_optional=True)
 
 
-def _rehearse(options: argparse.Namespace, target: _chips.Target | None) -> list[str]:
-    observer = Observer(options.max_launches, stops_when_steady=False, for_tpu=target is not None)
+def _rehearse(options: argparse.Namespace, target: targets.Target) -> list[str]:
+    observer = Observer(options.max_launches, stops_when_steady=False, for_tpu=target.slice is not None)
     if options.kernels:
         tpu.eager_mode = tpu.EagerMode.STRICT
     if not options.script:
@@ -34,31 +33,22 @@ def _rehearse(options: argparse.Namespace, target: _chips.Target | None) -> list
             common_kernels.run_all()
         return [program.text for program in observer.programs]
 
-    if failure := script.rehearse(observer, options, target).failure:
+    if failure := script.rehearse(observer, options, target.slice).failure:
         raise RuntimeError(failure)
     if observer.stopped_because:
         print(f"The script was stopped, because {observer.stopped_because}. Its later programs are missing.")
     if lines := sorted({line for event, line in observer.notes.events if event == "placeholder read"}):
         print("Placeholders were read at these lines. If the script branches on what it reads there, its programs")
         print("depend on real values, and the bundle needs --run:", *lines, sep="\n  ")
-    return [_chipless.placed(target, program.text) if target else program.text for program in observer.programs]
+    return [target.placed(program.text) for program in observer.programs]
 
 
 def run(options: argparse.Namespace) -> int:
     if bool(options.rebuild) == bool(options.script or options.kernels):
         raise ValueError("expected a script, --kernels or both, or else --rebuild")
-    target = None if options.target.strip().lower() == "cpu" else _chips.parse_target(options.target)
-    build: Callable[[str], _C.Binary]
-    if target:
-        compiler, build = (
-            _chipless.describe_compiler(target.generation),
-            functools.partial(_chipless.compile_for, target),
-        )
-    else:
-        _startup.start()
-        if _C.platform_name() != "cpu":
-            raise ValueError("--target cpu needs TORCH_TPU_PLATFORM=cpu on this machine")
-        compiler, build = _cache.live_compiler(), _C.compile_here
+    target = targets.parse(options.target)
+    target.load_compiler()
+    compiler = target.describe_compiler()
 
     if options.rebuild:
         try:
@@ -72,6 +62,6 @@ def run(options: argparse.Namespace) -> int:
         texts, is_library = _rehearse(options, target), not options.script
     if not texts:
         raise RuntimeError('nothing ran on the device; move the model and its inputs to "tpu"')
-    compiled = _bundle.write(options.output, texts, compiler, build, is_library)
+    compiled = _bundle.write(options.output, texts, compiler, target.compile, is_library)
     print(f"Compiled {compiled} programs for {options.target}. To use them: TORCH_TPU_BUNDLE={options.output}")
     return 0

@@ -8,16 +8,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from torchtpu import _chipless, _chips
 from torchtpu._commands import script
-from torchtpu._rehearsal import page, text
+from torchtpu._rehearsal import page, targets, text
 from torchtpu._rehearsal.observer import Observer
 from torchtpu._rehearsal.report import MAX_LAUNCHES, Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--target", action="append", required=True, help="such as v5e-1; several, repeated or with commas, are compared"
+        "--target",
+        action="append",
+        required=True,
+        help='such as v5e-1, or "cpu" for the CPU plugin; several, repeated or with commas, are compared',
     )
     parser.add_argument("--price", action="append", default=[], help="of one chip for an hour: one, or one a target")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
@@ -37,8 +39,19 @@ def _prices(given: list[str], count: int) -> list[float | None]:
     return [prices[i % len(prices)] if prices else None for i in range(count)]
 
 
-def _in_another_world(options: argparse.Namespace, target: _chips.Target, price: float | None) -> tuple[text.Data, int]:
-    """A script has other programs with another number of ranks, or with kernels for another chip, so it runs again."""
+def _has_other_programs(observer: Observer, watched: targets.Target, target: targets.Target) -> bool:
+    """Programs differ between the CPU plugin and a TPU, with the number of ranks, and with the chip of a kernel."""
+    if not watched.slice or not target.slice:
+        return watched.slice != target.slice
+    has_other_ranks = bool(observer.worlds) and target.devices != watched.devices
+    has_kernels = any("tpu_custom_call" in program.text for program in observer.programs)
+    return has_other_ranks or (has_kernels and target.slice.generation != watched.slice.generation)
+
+
+def _in_another_world(
+    options: argparse.Namespace, target: targets.Target, price: float | None
+) -> tuple[text.Data, int]:
+    """Runs the script again, in a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
         flags = ["--target", target.name, "--json", str(path), "--max-launches", str(options.max_launches)]
@@ -51,21 +64,20 @@ def _in_another_world(options: argparse.Namespace, target: _chips.Target, price:
 
 
 def run(options: argparse.Namespace) -> int:
-    targets = [_chips.parse_target(name) for listed in options.target for name in listed.split(",")]
-    prices = _prices(options.price, len(targets))
+    chosen = [targets.parse(name) for listed in options.target for name in listed.split(",")]
+    prices = _prices(options.price, len(chosen))
     for path in filter(None, (options.json, options.html)):
         if not path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    _chipless.topology(targets[0].generation)
+    for target in chosen:
+        target.load_compiler()
 
-    observer = Observer(options.max_launches, stops_when_steady=True)
-    largest = max(targets, key=lambda target: target.devices)
-    outcome = script.rehearse(observer, options, largest)
+    largest = max(chosen, key=lambda target: (target.devices, target.slice is not None))
+    observer = Observer(options.max_launches, stops_when_steady=True, for_tpu=largest.slice is not None)
+    outcome = script.rehearse(observer, options, largest.slice)
     reports, has_failed = [], bool(outcome.failure)
-    has_kernels = any("tpu_custom_call" in program.text for program in observer.programs)
-    for target, price in zip(targets, prices, strict=True):
-        has_other_ranks = observer.worlds and target.devices != largest.devices
-        if has_other_ranks or (has_kernels and target.generation != largest.generation):
+    for target, price in zip(chosen, prices, strict=True):
+        if _has_other_programs(observer, largest, target):
             data, status = _in_another_world(options, target, price)
             reports.append(data)
             has_failed |= status == 2

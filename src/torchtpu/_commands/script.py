@@ -12,6 +12,8 @@ from torchtpu import _chips, _frames
 from torchtpu._rehearsal.observer import Observer, Stop
 from torchtpu._rehearsal.report import observing
 
+_ONE_RANK = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1}
+
 
 @dataclass
 class Outcome:
@@ -34,6 +36,9 @@ def _explain(error: Exception, script: str) -> str:
         return f'The script calls CUDA at {place}. Use "tpu" for "cuda", and torch.tpu for torch.cuda.'
     traceback.print_exception(error)
     hint = ' Was the model or an input left on the CPU? Move both to "tpu".' if "same device" in str(error) else ""
+    if isinstance(error, KeyError) and str(error).strip("'") in _ONE_RANK:
+        variables = " ".join(f"{name}={value}" for name, value in _ONE_RANK.items())
+        hint = f" Only a target of several devices sets torchrun's variables. For one rank, set {variables}."
     return f"The script raised {type(error).__name__} at {place}.{hint}"
 
 

@@ -1,1 +1,1 @@
-"""Runs a program here, and has libtpu compile its work for a TPU that is not."""
+"""Runs a program here, records its work for a target that need not be, and reports what the compiler makes of it."""

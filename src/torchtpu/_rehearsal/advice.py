@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torchtpu import _chips, _origins
@@ -21,6 +21,7 @@ _DOT = re.compile(r"rhs_batching_dimensions = \[(.*?)\].*rhs_contracting_dimensi
 _KERNEL = re.compile(r"conv<\[.*?\]x\[(.*?)\]")
 
 Key = tuple[str, _origins.Origin]
+Events = dict[tuple[str, str], float]  # How often in a step, by what happened and at which line.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,15 @@ class Finding:
     key: Key
     text: str
     saving: float  # The share of the op's time.
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: str
+    line: str
+    text: str
+    estimated_gain_seconds: float | None = None
+    estimated_gain_share: float | None = None
 
 
 def _matrix_widths(line: str, sizes: list[int]) -> tuple[int, int]:
@@ -41,7 +51,7 @@ def _matrix_widths(line: str, sizes: list[int]) -> tuple[int, int]:
     return math.prod(sizes) // sizes[roles.index("o")], sizes[roles.index("o")]
 
 
-def _in_text(program: Program, unit: int) -> Iterator[Finding]:
+def _in_text(program: Program, unit: int | None) -> Iterator[Finding]:
     for line in program.stablehlo.splitlines():
         location = _LOCATION.search(line)
         if not location:
@@ -57,6 +67,8 @@ def _in_text(program: Program, unit: int) -> Iterator[Finding]:
             yield Finding(
                 "precision", key, f"float32 products at the highest precision take six passes; {remedy}", 5 / 6
             )
+        if not unit:
+            continue
         widths = _matrix_widths(line, [int(size) for size in re.findall(r"\d+", types[3])])
         filled = {width: width / (-(-width // unit) * unit) for width in widths}
         if (worst := min(filled, key=filled.__getitem__)) and filled[worst] < 0.9:
@@ -74,9 +86,25 @@ def _in_compiled(program: Program) -> Iterator[Finding]:
             yield Finding("padding", (item.op, item.origin), f"{words}; {remedy}", 1 - size / item.padded_size)
 
 
-def for_step(
-    launches: dict[Program, float], events: dict[tuple[str, str], float], generation: _chips.Generation
-) -> list[dict[str, Any]]:
+def _round_trips(events: Events) -> Iterator[tuple[str, str, str, float]]:
+    """The kind, the line, the words and the count of each."""
+    for (event, line), count in events.items():
+        if event == "read inside the step":
+            words = "a read by the host cuts the step in two; read after optimizer.step(), or not at all"
+            yield "host read", line, words, count
+        elif not event.endswith("read"):
+            yield "fallback", line, f"{event} runs on the CPU, and the device waits for it", count
+
+
+def _without_gains(launches: dict[Program, float], events: Events) -> Iterator[Item]:
+    """What holds on every generation. The most frequent round trips come first, and then the programs' order."""
+    trips = sorted(_round_trips(events), key=lambda trip: -trip[3])
+    texts = {(kind, line): words for kind, line, words, _ in trips}
+    texts |= {(f.kind, f.key[1].line): f.text for program in launches for f in _in_text(program, unit=None)}
+    return (Item(kind, line, words) for (kind, line), words in texts.items())
+
+
+def _by_gain(launches: dict[Program, float], events: Events, generation: _chips.Generation) -> Iterator[Item]:
     gains: dict[tuple[str, str], float] = defaultdict(float)  # In seconds, by kind and line.
     candidates: dict[tuple[str, str], list[tuple[bool, float, str]]] = defaultdict(list)
     total = 0.0
@@ -94,24 +122,22 @@ def for_step(
     texts = {entry: max(options)[2] for entry, options in candidates.items()}
 
     assumed = f"a round trip is assumed to cost {_ROUND_TRIP_SECONDS * 1e3:g} ms, and the transfer is not counted"
-    for (event, line), count in events.items():
-        if event == "read inside the step":
-            kind, words = (
-                "host read",
-                "a read by the host cuts the step in two; read after optimizer.step(), or not at all",
-            )
-        elif not event.endswith("read"):
-            kind, words = "fallback", f"{event} runs on the CPU, and the device waits for it"
-        else:
-            continue
+    for kind, line, words, count in _round_trips(events):
         gains[kind, line] += count * _ROUND_TRIP_SECONDS
         texts[kind, line] = f"{words} ({assumed})"
 
-    items: list[dict[str, Any]] = []
     for (kind, line), gain in sorted(gains.items(), key=lambda item: -item[1]):
         share = gain / (total + gain if kind in ("host read", "fallback") else total) if gain else 0
-        is_minor = kind in ("matrix unit", "padding") and share < _LEAST_SHARE
-        if line and not is_minor and sum(item["kind"] == kind for item in items) < _MOST_OF_A_KIND:
-            gain_fields = {"estimated_gain_seconds": gain, "estimated_gain_share": share}
-            items.append({"kind": kind, "line": line, "text": texts[kind, line], **gain_fields})
-    return items
+        if kind not in ("matrix unit", "padding") or share >= _LEAST_SHARE:
+            yield Item(kind, line, texts[kind, line], gain, share)
+
+
+def for_step(
+    launches: dict[Program, float], events: Events, generation: _chips.Generation | None
+) -> list[dict[str, Any]]:
+    """Gains come from the cycles that libtpu estimates for `generation`. Without one, nothing is compiled."""
+    items: list[Item] = []
+    for item in _by_gain(launches, events, generation) if generation else _without_gains(launches, events):
+        if item.line and sum(other.kind == item.kind for other in items) < _MOST_OF_A_KIND:
+            items.append(item)
+    return [asdict(item) for item in items]

@@ -56,8 +56,8 @@ class _Draft(io.FileIO):
 
 
 class _Guard:
-    def __init__(self, is_tainted: Callable[[], bool]) -> None:
-        self.is_tainted = is_tainted
+    def __init__(self, is_at_risk: Callable[[], bool], is_tainted: Callable[[], bool]) -> None:
+        self._is_at_risk, self.is_tainted = is_at_risk, is_tainted
         self.kept: list[str] = []
         self.plain_open, self.replace, self.remove = io.open, os.replace, os.remove
         # Downloads and compilers' caches hold no placeholders, and their writers read them back.
@@ -65,7 +65,7 @@ class _Guard:
         self._caches = tuple(os.path.realpath(os.path.expanduser(folder)) + os.sep for folder in caches if folder)
 
     def _guards(self, file: object) -> bool:
-        if not isinstance(file, str | bytes | os.PathLike):
+        if not self._is_at_risk() or not isinstance(file, str | bytes | os.PathLike):
             return False
         path = _real(file)
         is_cache = path.startswith(self._caches) and not path.endswith((".pt", ".pth", ".ckpt", ".safetensors"))
@@ -84,7 +84,7 @@ class _Guard:
         """Savers write a file under another name, and then move it over the last one or rotate the old ones."""
 
         def guarded(source: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-            if _real(source) in self.kept or (self.kept and self._guards(source)):
+            if self.kept and (_real(source) in self.kept or self._guards(source)):
                 return self.kept.append(_real(target))
             return move(source, target, *args, **kwargs)
 
@@ -107,7 +107,7 @@ class _Guard:
         @contextlib.contextmanager
         def guarded(file: Any) -> Iterator[Any]:
             with contextlib.ExitStack() as stack:
-                if isinstance(file, str | os.PathLike):
+                if self._is_at_risk() and isinstance(file, str | os.PathLike):
                     file = stack.enter_context(self.open(file, "wb"))
                 yield stack.enter_context(writer(file))
 
@@ -140,8 +140,9 @@ def _real(path: Any) -> str:
 
 
 @contextlib.contextmanager
-def guarding(is_tainted: Callable[[], bool], has_ranks: bool) -> Iterator[list[str]]:
-    guard = _Guard(is_tainted)
+def guarding(is_at_risk: Callable[[], bool], is_tainted: Callable[[], bool], has_ranks: bool) -> Iterator[list[str]]:
+    """Files are left alone until the host may get made-up data, and are held back once it has."""
+    guard = _Guard(is_at_risk, is_tainted)
     wrappers: list[tuple[Any, str, Callable[[Any], Any]]] = [
         *((module, "open", lambda _: guard.open) for module in (builtins, io)),
         *((module, name, guard.moving) for module, name in ((os, "replace"), (os, "rename"), (shutil, "move"))),

@@ -61,8 +61,9 @@ def _plot(report: Data) -> str:
         shapes.append(f'<text x="{_LEFT + _WIDTH}" y="{y - 6:.1f}" text-anchor="end">capacity</text>')
     shapes.append(f'<text x="{_LEFT}" y="{bottom + 20}">launch 1</text>')
     shapes.append(f'<text x="{_LEFT + _WIDTH}" y="{bottom + 20}" text-anchor="end">launch {len(timeline)}</text>')
-    frame = f'viewBox="0 0 {_LEFT + _WIDTH + 4} {bottom + 28}" role="img" aria-label="HBM at each launch"'
-    return f"<h2>HBM on {escape(report['target'])}</h2><svg {frame}>{''.join(shapes)}</svg>"
+    memory = text.memory_name(report)
+    frame = f'viewBox="0 0 {_LEFT + _WIDTH + 4} {bottom + 28}" role="img" aria-label="{memory} at each launch"'
+    return f"<h2>{memory} on {escape(report['target'])}</h2><svg {frame}>{''.join(shapes)}</svg>"
 
 
 def render(reports: Sequence[Data], script: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from torchtpu import _C, _chipless, _chips, _distributed
-from torchtpu._rehearsal import advice, files, links, text
+from torchtpu._rehearsal import advice, files, links, targets, text
 from torchtpu._rehearsal.observer import Notes, Observer, Stop
 from torchtpu._rehearsal.programs import Program
 
@@ -19,6 +19,13 @@ _OPS_SHOWN = 15
 NOT_COVERED = (
     "Times are the compiler's estimates, not measurements. They leave out the host, transfers, launch overhead, "
     "loops, custom kernels and collectives."
+)
+
+_CPU_SOURCE = "XLA's CPU plugin, not a TPU's HBM"
+_CPU_NOTE = (
+    'The memory figures for "cpu" are the CPU plugin\'s, and "fits" compares them with this machine\'s memory. '
+    "A TPU's compiler fuses and pads otherwise, so its HBM will differ. "
+    "The plugin estimates no cycles, so there is no step time, no cost for a price, and no gain beside the advice."
 )
 
 
@@ -32,9 +39,12 @@ class Step:
 
 
 class Report:
-    """What a rehearsal has launched so far, as it would go on `target`. `str()` gives a table."""
+    """What a rehearsal has launched so far, as it would go on `target`. `str()` gives a table.
 
-    def __init__(self, observer: Observer, target: _chips.Target) -> None:
+    Without libtpu a TPU's report has its `programs` and a table of what was recorded, and its figures raise.
+    """
+
+    def __init__(self, observer: Observer, target: targets.Target) -> None:
         self._observer, self._target = observer, target
         self._all: list[Program] = []
         self._files: list[str] = []
@@ -42,8 +52,7 @@ class Report:
     @property
     def programs(self) -> list[Program]:
         """In the order of their first launch."""
-        self._observer.flush()
-        self._all += (Program(noted, self._target) for noted in self._observer.programs[len(self._all) :])
+        self._catch_up()
         counts = Counter(launch.program for launch in self._observer.notes.launches)
         for number, count in counts.items():
             self._all[number].launches = count
@@ -51,12 +60,15 @@ class Report:
 
     @property
     def hbm_bytes(self) -> int:
-        """The peak on one chip: a program's needs, and the other tensors that live while it runs."""
+        """The peak on one chip: a program's needs, and the other tensors that live while it runs.
+
+        For "cpu" it is the CPU plugin's peak in this machine's memory.
+        """
         return max(self._timeline(), default=0)
 
     @property
     def fits(self) -> bool:
-        return self.hbm_bytes <= self._target.generation.hbm_bytes
+        return self.hbm_bytes <= self._target.capacity_bytes
 
     @property
     def kernels(self) -> list[dict[str, str]]:
@@ -71,8 +83,7 @@ class Report:
 
     def to_dict(self, price: float | None = None) -> dict[str, Any]:
         """The whole report as plain data. `price` is that of one chip for an hour."""
-        generation, observer, step = self._target.generation, self._observer, self._step()
-        peak = self.hbm_bytes
+        observer, tpus, peak, step = self._observer, self._target.slice, self.hbm_bytes, self._step()
         parameters = min(observer.parameter_bytes, peak)
         state = min(observer.state_bytes, peak - parameters)
         return {
@@ -82,13 +93,14 @@ class Report:
             "fits": self.fits,
             "hbm": {
                 "peak_bytes": peak,
-                "capacity_bytes": generation.hbm_bytes,
+                "capacity_bytes": self._target.capacity_bytes,
                 "parameter_bytes": parameters,
                 "optimizer_state_bytes": state,
                 "activation_bytes": peak - parameters - state,
                 "at_each_launch": self._timeline(),
+                **({} if tpus else {"source": _CPU_SOURCE}),
             },
-            "step": self._describe_step(step, price),
+            "step": self._describe_step(step, tpus, price) if tpus else None,
             "compile_seconds": sum(program.compile_seconds for program in self.programs),
             "programs": [
                 {name: getattr(program, name) for name in ("launches", "hbm_bytes", "cycles", "compile_seconds")}
@@ -96,16 +108,39 @@ class Report:
             ],
             "costliest_ops": self._costliest(step),
             "kernels": self.kernels,
-            "advice": advice.for_step(step.launches, step.events, generation),
-            "placeholder_reads": [line for event, line in observer.notes.events if event == "placeholder read"],
-            "files_not_written": self._files,
-            "notes": self._remarks(),
+            "advice": advice.for_step(step.launches, step.events, tpus.generation if tpus else None),
+            **self._held_back(),
+            "notes": self._remarks(any(program._compiled.refusal for program in self.programs)),
         }
 
     def __str__(self) -> str:
-        return text.render([self.to_dict()])
+        try:
+            return text.render([self.to_dict()])
+        except _chipless.MissingCompilerError as error:
+            return text.render([self._recording(why=str(error))])
+
+    def _recording(self, why: str) -> dict[str, Any]:
+        """The parts of `to_dict` that need no compiler."""
+        step = self._step()
+        return {
+            "target": self._target.name,
+            "chips": self._target.chips,
+            "programs": [{"launches": program.launches} for program in self.programs],
+            "advice": advice.for_step(step.launches, step.events, None),
+            **self._held_back(),
+            "notes": [f"Memory, times and kernels are left out, because {why}.", *self._remarks(has_refusal=False)],
+        }
+
+    def _held_back(self) -> dict[str, list[str]]:
+        reads = [line for event, line in self._observer.notes.events if event == "placeholder read"]
+        return {"placeholder_reads": reads, "files_not_written": self._files}
+
+    def _catch_up(self) -> None:
+        self._observer.flush()
+        self._all += (Program(noted, self._target) for noted in self._observer.programs[len(self._all) :])
 
     def _compile(self) -> None:
+        self._target.load_compiler()
         # Each compile is parallel in part, and a large one takes several GB.
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4))
         try:
@@ -118,7 +153,7 @@ class Report:
         return [self._all[launch.program].hbm_bytes + launch.other_bytes for launch in self._observer.notes.launches]
 
     def _step(self) -> Step:
-        self._compile()
+        self._catch_up()
         notes = self._observer.notes
         marks = notes.optimizer_steps or notes.model_calls
         # A step is launched after its mark, so the launches between two marks are those of the step before.
@@ -137,14 +172,14 @@ class Report:
             samples / count,
         )
 
-    def _describe_step(self, step: Step, price: float | None) -> dict[str, Any] | None:
-        generation = self._target.generation
-        cycles = sum(program.cycles * n for program, n in step.launches.items())
+    def _describe_step(self, step: Step, tpus: _chips.Target, price: float | None) -> dict[str, Any] | None:
+        generation = tpus.generation
+        cycles = sum(program._cycles * n for program, n in step.launches.items())
         if not cycles or any(program._compiled.refusal for program in step.launches):
             return None
         seconds = cycles / generation.hertz
         flops = sum(program._noted.flops * n for program, n in step.launches.items())
-        between_chips = self._describe_links(step)
+        between_chips = self._describe_links(step, tpus)
         whole = between_chips["projected_step_seconds"] if between_chips else seconds
         hours_a_million = whole / 3600 / generation.devices_per_chip * 1e6 / step.samples if step.samples else None
         return {
@@ -161,10 +196,8 @@ class Report:
             "collectives": between_chips,
         }
 
-    def _describe_links(self, step: Step) -> dict[str, Any] | None:
-        each = [
-            (links.project(program._compiled.instructions, self._target), n) for program, n in step.launches.items()
-        ]
+    def _describe_links(self, step: Step, tpus: _chips.Target) -> dict[str, Any] | None:
+        each = [(links.project(program._compiled.instructions, tpus), n) for program, n in step.launches.items()]
         kinds = {
             kind: {
                 "bytes_sent": round(sum(traffic.sent[kind] * n for traffic, n in each)),
@@ -194,7 +227,7 @@ class Report:
             if cost
         ]
 
-    def _remarks(self) -> list[str]:
+    def _remarks(self, has_refusal: bool) -> list[str]:
         observer, target, remarks = self._observer, self._target, []
         if observer.trains_on_cpu or not observer.notes.launches:
             remarks.append(
@@ -203,7 +236,7 @@ class Report:
             )
         if observer.stopped_because:
             remarks.append(f"The script was stopped, because {observer.stopped_because}.")
-        if any(program._compiled.refusal for program in self.programs):
+        if has_refusal:
             remarks.append(
                 "The compiler gave up on a program that is too large, so the peak is at least what is shown."
             )
@@ -214,41 +247,47 @@ class Report:
                 f"A process uses one of the slice's {target.devices} devices, and this one joined no process group. "
                 "The figures are for that one, and the cost assumes that each runs a copy."
             )
-        return remarks
+        return remarks if target.slice else [*remarks, _CPU_NOTE]
 
 
 @contextlib.contextmanager
 def observing(observer: Observer, run: bool, target: _chips.Target | None = None) -> Iterator[list[str]]:
     """Rehearses the block as rank 0 of `target`. Gives a list of the files that were kept from being written."""
     world = (target.devices, target.devices_per_host) if target else (1, 1)
-    with (
-        observer.watching(run, target),
-        _distributed.playing(*world) as observer.worlds,
-        contextlib.ExitStack() as stack,
-    ):
+    with observer.watching(run, target), _distributed.playing(*world) as observer.worlds:
+        has_ranks = world[0] > 1
+
         # What the other ranks send is made up, whether or not the tensors hold data.
         def is_tainted() -> bool:
             return observer.has_read_placeholder or max(observer.worlds, default=1) > 1
 
-        has_ranks = world[0] > 1
-        yield stack.enter_context(files.guarding(is_tainted, has_ranks)) if has_ranks or not run else []
+        # On a target of one device, a script can still ask for a larger world by its size.
+        def is_at_risk() -> bool:
+            return has_ranks or not run or is_tainted()
+
+        with files.guarding(is_at_risk, is_tainted, has_ranks) as kept:
+            yield kept
 
 
 @contextlib.contextmanager
 def rehearse(target: str, run: bool = False, *, max_launches: int = MAX_LAUNCHES) -> Iterator[Report]:
-    """Gives a report of how the block would go on `target`, such as "v5e-1". It needs libtpu, and no chip.
+    """Gives a report of how the block would go on `target`: a TPU such as "v5e-1", or "cpu" for the CPU plugin.
 
+    It needs no chip, and only a TPU's figures need libtpu.
     Unless `run` is true, large tensors and all that depends on weights hold no data.
     """
-    observer = Observer(max_launches, stops_when_steady=False)
-    report = Report(observer, _chips.parse_target(target))
-    _chipless.topology(report._target.generation)
+    parsed = targets.parse(target)
+    observer = Observer(max_launches, stops_when_steady=False, for_tpu=parsed.slice is not None)
+    report = Report(observer, parsed)
+    with contextlib.suppress(_chipless.MissingCompilerError):
+        parsed.load_compiler()
     try:
-        with observing(observer, run, report._target) as report._files:
+        with observing(observer, run, parsed.slice) as report._files:
             yield report
     except Stop:
-        lines = {line for event, line in observer.notes.events if event == "placeholder read"}
+        lines = report._held_back()["placeholder_reads"]
         hint = f"; a loop may be waiting on the placeholders read at {', '.join(sorted(lines))}" if lines else ""
         raise RuntimeError(f"the rehearsal was stopped, because {observer.stopped_because}{hint}") from None
     _C.drain()
-    report._compile()
+    with contextlib.suppress(_chipless.MissingCompilerError):
+        report._compile()

@@ -5,20 +5,31 @@ from typing import Any
 
 from torchtpu._tables import align, duration, printable, size
 
-Data = dict[str, Any]
+Data = dict[str, Any]  # A report's, which lacks the compiler's figures if it was only recorded.
 Table = tuple[str, list[list[str]]]  # A title, and rows under a header.
+
+
+def memory_name(report: Data) -> str:
+    return "HBM" if report["chips"] else "CPU plugin memory (not HBM)"
 
 
 def summary(reports: Sequence[Data]) -> list[list[str]]:
     """A column for each target."""
+    peaks = {
+        memory_name(report): f"Peak {memory_name(report)}" + " a chip" * bool(report["chips"]) for report in reports
+    }
 
     def column(report: Data) -> dict[str, str]:
+        cells = {"Target": report["target"], "Chips": str(report["chips"] or "-")}
+        if "hbm" not in report:
+            launches = sum(program["launches"] for program in report["programs"])
+            return cells | {"Programs": str(len(report["programs"])), "Launches": str(launches)}
         hbm, step = report["hbm"], report["step"]
-        cells = {
-            "Target": report["target"],
-            "Chips": str(report["chips"]),
+        cells |= {
             "Fits": "yes" if report["fits"] else "NO",
-            "Peak HBM a chip": f"{size(hbm['peak_bytes'])} of {size(hbm['capacity_bytes'])}",
+            # Each kind of memory has a row of its own, above the parts.
+            **dict.fromkeys(peaks.values(), "-"),
+            peaks[memory_name(report)]: f"{size(hbm['peak_bytes'])} of {size(hbm['capacity_bytes'])}",
             "  parameters": size(hbm["parameter_bytes"]),
             "  optimizer state": size(hbm["optimizer_state_bytes"]),
             "  activations and the rest": size(hbm["activation_bytes"]),
@@ -44,24 +55,30 @@ def summary(reports: Sequence[Data]) -> list[list[str]]:
     return [[name, *(cells.get(name, "-") for cells in columns)] for name in names]
 
 
-def details(report: Data) -> list[Table]:
-    ops = [[f"{op['share']:.1%}", op["op"], op["module"], op["line"]] for op in report["costliest_ops"]]
-    advice = [
+def _advice(items: Sequence[Data]) -> list[list[str]]:
+    if any(item["estimated_gain_seconds"] is None for item in items):
+        return [["Line", "What"], *([item["line"], item["text"]] for item in items)]
+    rows = [
         [f"{duration(item['estimated_gain_seconds'])} ({item['estimated_gain_share']:.0%})", item["line"], item["text"]]
-        for item in report["advice"]
+        for item in items
     ]
-    kernels = [[item[key] for key in ("op", "kernel", "core", "line")] for item in report["kernels"]]
+    return [["Estimated gain", "Line", "What"], *rows]
+
+
+def details(report: Data) -> list[Table]:
+    ops = [[f"{op['share']:.1%}", op["op"], op["module"], op["line"]] for op in report.get("costliest_ops", ())]
+    kernels = [[item[key] for key in ("op", "kernel", "core", "line")] for item in report.get("kernels", ())]
     tables = [
         (f"Kernels on {report['target']}", [["Op", "Kernel", "Core", "Line"], *kernels]),
         (f"Costliest ops on {report['target']}", [["Share", "Op", "Module", "Line"], *ops]),
-        (f"Advice for {report['target']}", [["Estimated gain", "Line", "What"], *advice]),
+        (f"Advice for {report['target'] if report['chips'] else 'any TPU'}", _advice(report["advice"])),
     ]
     return [(title, rows) for title, rows in tables if len(rows) > 1]
 
 
 def remarks(reports: Sequence[Data]) -> list[str]:
     lines = [note for report in reports for note in report["notes"]]
-    steps = [report["step"] for report in reports if report["step"]]
+    steps = [report["step"] for report in reports if report.get("step")]
     lines += [step["not_covered"] for step in steps]
     lines += [step["collectives"]["method"] for step in steps if step["collectives"]]
     lines += [f"A placeholder was read at {line}" for line in reports[0]["placeholder_reads"]]
