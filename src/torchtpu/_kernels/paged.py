@@ -84,14 +84,29 @@ class Attention:
         form = {"sm_scale": self.scale, "sliding_window": self.window, "soft_cap": self.cap}
         return [ragged_paged_attention(query, cache, *places, vmem_limit_bytes=48 << 20, **form, **blocks)]
 
+    def _within_the_window(self, paging: Paging, page_size: int) -> Paging:
+        """The kernel weighs what is behind the window by 0, but those pages may be another sequence's by now, and NaN.
+
+        Page 0, which belongs to no sequence, stands in for them.
+        """
+        if not self.window:
+            return paging
+        first_seen = paging.lengths - paging.starts.diff() - (self.window - 1)
+        ends = (positions(paging.pages.size(1), paging.pages).int() + 1) * page_size
+        return paging._replace(pages=torch.where(ends <= first_seen[:, None], 0, paging.pages))
+
     def by_pallas(self, query: Tensor, cache: Tensor, paging: Paging) -> Tensor:
         tokens, heads, width = query.shape
         widened = _widened(query, heads // self.key_heads * cache.size(2) // 2, cache.size(3))
-        tensors = [widened, cache, *paging]
+        # The kernel takes float32 key heads four at a time, but a block of queries must have all heads or eight.
+        is_doubled = cache.dtype == torch.float32 and heads == self.key_heads > 4
+        widened = widened.repeat_interleave(2, 1) if is_doubled else widened
+        tensors = [widened, cache, *self._within_the_window(paging, cache.size(1))]
         types = list(map(type_of, tensors))
         kernel = Kernel("paged attention", line_of(self._pallas), self._pallas, types, _of_a_list(self.by_loops))
         is_real = positions(tokens, query) < paging.starts[-1]
-        return torch.where(is_real[:, None, None], kernel(tensors)[0][:, :heads, :width], 0)
+        (output,) = kernel(tensors)
+        return torch.where(is_real[:, None, None], (output[:, ::2] if is_doubled else output)[:, :heads, :width], 0)
 
     def _add_chunk(self, chunk: Tensor, sums: Tensor, totals: Tensor, peaks: Tensor, *fixed: Tensor) -> list[Tensor]:
         query, places, pages, cache = fixed

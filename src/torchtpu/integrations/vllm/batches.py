@@ -71,6 +71,8 @@ def split(pieces: list[Piece], largest: Shape) -> Iterator[list[Piece]]:
 
 def lay_out(pieces: list[Piece], shape: Shape, page_size: int, longest: int) -> tuple[Tensor, Tensor, paged.Paging]:
     """The ids, each sequence's last token, and the paging. All are on the host."""
+    # The Pallas kernel starts to fetch the first sequence's pages in any case, and waits only if there is a sequence.
+    pieces = pieces or [Piece("", Request([0], 1, [0], 0, None, random.Random(0)), 0, 1)]
     pages_in_a_chunk, rows = max(paged.KEYS_IN_A_CHUNK // page_size, 1), paged.ROWS_IN_A_TILE
     chunks = -(-longest // (pages_in_a_chunk * page_size))
     ids, positions, owners, slots = np.zeros((4, shape.tokens), np.int32)
