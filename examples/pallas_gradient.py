@@ -13,7 +13,8 @@ def by_rows(body: Any, results: int, *arrays: jax.Array) -> list[jax.Array]:
     (rows, width), dtype = arrays[0].shape, arrays[0].dtype
     block = pl.BlockSpec((8, width), lambda i: (i, 0))
     shapes = [jax.ShapeDtypeStruct((rows, width), dtype)] * results
-    call = pl.pallas_call(body, shapes, grid=(rows // 8,), in_specs=[block] * len(arrays), out_specs=[block] * results)
+    grid = (pl.cdiv(rows, 8),)
+    call = pl.pallas_call(body, shapes, grid=grid, in_specs=[block] * len(arrays), out_specs=[block] * results)
     return call(*arrays)
 
 

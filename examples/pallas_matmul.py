@@ -21,6 +21,8 @@ def accumulate(a: Any, b: Any, result: Any) -> None:
 @tpu.pallas.jax_op("examples::matmul")  # type: ignore[untyped-decorator]
 def matmul(a: jax.Array, b: jax.Array, block: int = 128) -> jax.Array:
     (rows, depth), columns = a.shape, b.shape[1]
+    if rows % block or depth % block or columns % block:
+        raise ValueError(f"expected sizes that are multiples of {block}, got {a.shape} and {b.shape}")
     return pl.pallas_call(
         accumulate,
         jax.ShapeDtypeStruct((rows, columns), a.dtype),
