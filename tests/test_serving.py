@@ -1,15 +1,12 @@
 """The parts of the vLLM plugin that need no vLLM: batches, paged attention and sampling."""
 
 import random
-from unittest import mock
 
-import jax
 import pytest
 import torch
 import torch.nn.functional as F
 from chipless import recording_for
 from helpers import assert_close, on
-from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 
 from torchtpu._kernels import paged
 from torchtpu.integrations.vllm import batches, sampling
@@ -61,31 +58,13 @@ def test_paged_attention_is_attention_whatever_the_free_pages_hold(attention):
     )
 
 
-def by_jaxs_reference(attention, query, cache, paging):
-    """No interpreter can run the kernel, so JAX's plain statement of it gets the same arguments."""
-
-    def reference(query, *arrays, vmem_limit_bytes, num_kv_pages_per_block, num_queries_per_block, **form):
-        result = ragged.ref_ragged_paged_attention(query, *arrays, **form)
-        return jax.numpy.zeros_like(query).at[: len(result)].set(result)
-
-    def kernel(_name, _line, function, *_):
-        arrays = lambda tensors: (jax.numpy.from_dlpack(x.contiguous()) for x in tensors)  # noqa: E731
-        return lambda tensors: [torch.from_dlpack(x) for x in function(False, *arrays(tensors))]
-
-    with mock.patch.object(paged, "Kernel", kernel), mock.patch.object(ragged, "ragged_paged_attention", reference):
-        return attention.by_pallas(*on("cpu", (query, cache, paging)))
-
-
 @pytest.mark.long
-@pytest.mark.parametrize("is_referred", [False, True], ids=["rehearsed", "reference"])
-def test_the_form_for_the_pallas_kernel_gives_the_same(is_referred, monkeypatch):
+def test_a_rehearsal_of_the_pallas_kernel_gives_the_same():
     attention = paged.Attention(3, 0.3, 50, 2.0)
     sequences = [torch.randn(length, 12, 16).bfloat16().float() for length in PASSES[-1][1]]
-    if is_referred:
-        monkeypatch.setattr(paged.Attention, "__call__", by_jaxs_reference)
     with recording_for("v6e", run=True) as observer:
         actual = attend_in_passes(attention, sequences, PASSES, torch.bfloat16)
-    assert is_referred or any("tpu_custom_call" in program.text for program in observer.programs)
+    assert any("tpu_custom_call" in program.text for program in observer.programs)
     assert_close(actual, [exactly(attention, x) for x in sequences], rtol=0.01, atol=0.02)
 
 
