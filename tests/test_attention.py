@@ -1,5 +1,8 @@
 """Attention over long sequences: blockwise, by splash, and `flex_attention`."""
 
+import math
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -91,12 +94,31 @@ def test_splash_compiles_for_a_v6e(name):
     assert "splash attention" in {kernel["kernel"] for kernel in report.kernels}
 
 
+def attend_causally(length, dtype):
+    leaves = [torch.ones(1, 16, length, 128, dtype=dtype, device="tpu", requires_grad=True) for _ in range(3)]
+    F.scaled_dot_product_attention(*leaves, is_causal=True).sum().backward()
+    return leaves
+
+
+def largest_array(programs):
+    shapes = {shape for program in programs for shape in re.findall(r"tensor<([\dx]+)x[a-z]", program.text)}
+    return max(math.prod(map(int, shape.split("x"))) for shape in shapes)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("target", "length"), [("v6e", 4096), ("v5e", 32768)])
+def test_long_attention_gets_the_kernel_in_bfloat16_and_never_holds_whole_scores(target, length, dtype):
+    with recording_for(target) as observer:
+        _held = attend_causally(length, dtype)
+    assert any("tpu_custom_call" in program.text for program in observer.programs) == (dtype == torch.bfloat16)
+    assert largest_array(observer.programs) == 16 * length * 128
+
+
 @pytest.mark.libtpu
 @pytest.mark.parametrize(("dtype", "kernel"), [(torch.bfloat16, "splash"), (torch.float32, "blockwise")])
 def test_causal_attention_at_32768_fits_in_4_gib(dtype, kernel):
     with torch.tpu.rehearse("v5e") as report:
-        leaves = [torch.ones(1, 16, 32768, 128, dtype=dtype, device="tpu", requires_grad=True) for _ in range(3)]
-        F.scaled_dot_product_attention(*leaves, is_causal=True).sum().backward()
+        _held = attend_causally(32768, dtype)
     assert report.hbm_bytes < 4 * GIB
     assert {found["kernel"] for found in report.kernels} == {f"{kernel} attention"}
 
@@ -162,6 +184,18 @@ def test_flex_attention_with_a_score_function_a_block_mask_and_a_learned_buffer(
     expected = with_gradients(F.scaled_dot_product_attention, *leaves, attn_mask=bias, enable_gqa=True)
     assert counts["host_reads"] == 0
     assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_holds_no_array_larger_than_its_operands():
+    length = 65536
+    with recording_for("v5e") as observer:
+        mask = create_block_mask(window, None, None, length, length, device="tpu")
+        leaves = [torch.ones(1, 8, length, 128, device="tpu").bfloat16().requires_grad_() for _ in range(3)]
+        observer.flush()
+        earlier = len(observer.programs)
+        flex_attention(*leaves, block_mask=mask).sum().backward()
+    assert largest_array(observer.programs[earlier:]) == leaves[0].numel()
 
 
 @pytest.mark.libtpu

@@ -1,6 +1,7 @@
 """Grouped products, and lookups in large tables."""
 
 import copy
+import re
 
 import dlrm
 import pytest
@@ -77,18 +78,25 @@ def lookups_on_sparse_cores(report):
     return {kernel["kernel"] for kernel in report.kernels if kernel["core"] == "SparseCore"}
 
 
+def lookups_marked_for_sparse_cores(observer):
+    """The mark is among an op's attributes, which for a scatter come after its region."""
+    texts = (text for program in observer.programs for text in program.text.split('"sparseoffload"')[:-1])
+    return {re.findall(r'"stablehlo\.(gather|scatter)"', text)[-1] for text in texts}
+
+
 TABLES = [("v5p", 50_000), ("v6e", 50_000), ("v7", 50_000), ("v5e", 50_000), ("v6e", 500)]
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 @pytest.mark.parametrize(("target", "rows"), TABLES)
-def test_lookups_for_a_tpu_give_the_cpus_gradients(kind, target, rows):
+def test_lookups_for_a_tpu_give_the_cpus_gradients_and_large_ones_ask_for_the_sparse_core(kind, target, rows):
     theirs, ids = kind(rows, 64), torch.randint(rows, (512, 4))
     ours = copy.deepcopy(theirs).to("tpu")
-    with recording_for(target, run=True):
+    with recording_for(target, run=True) as observer:
         ours(ids.to("tpu")).sin().sum().backward()
     theirs(ids).sin().sum().backward()
     assert_close(ours.weight.grad, theirs.weight.grad)
+    assert lookups_marked_for_sparse_cores(observer) == ({"gather", "scatter"} if rows > 500 else set())
 
 
 @pytest.mark.libtpu
@@ -105,6 +113,12 @@ def test_the_recommender_trains_like_the_cpu():
     (ours, our_losses), (theirs, their_losses) = dlrm.train("tpu", 8), dlrm.train("cpu", 8)
     assert our_losses == pytest.approx(their_losses, rel=1e-4) and our_losses[-1] < our_losses[0]
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def test_the_recommender_asks_for_sparse_cores():
+    with recording_for("v5p-8") as observer:
+        dlrm.train("tpu", 2)
+    assert lookups_marked_for_sparse_cores(observer) == {"gather", "scatter"}
 
 
 @pytest.mark.libtpu
