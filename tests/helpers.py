@@ -1,7 +1,9 @@
 import contextlib
+import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 import torch
@@ -40,6 +42,23 @@ def run_python(script, check=True, timeout=600, **variables):
 
 def run_torchtpu(*arguments, check=True, **variables):
     return run_command([sys.executable, "-m", "torchtpu", *arguments], check, **variables)
+
+
+def rehearsed_programs(target, *command, **variables):
+    """Runs a script to its end, in another process. Gives each program's `launches` and `stablehlo`, in a dict."""
+    with tempfile.NamedTemporaryFile("r") as file:
+        script = f"""
+            import json, pathlib, runpy, sys, torch
+            from chipless import recording_for
+            sys.argv = {list(map(str, command))}
+            with recording_for({target!r}) as observer:
+                runpy.run_path(sys.argv[0], run_name="__main__")
+            numbers = [launch.program for launch in observer.notes.launches]
+            found = [dict(launches=numbers.count(i), stablehlo=x.text) for i, x in enumerate(observer.programs)]
+            pathlib.Path({file.name!r}).write_text(json.dumps(found))
+        """
+        run_python(script, **variables)
+        return json.load(file)
 
 
 def run_on_two_ranks(*arguments, **variables):

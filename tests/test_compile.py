@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from chipless import compiled_programs
+from chipless import TARGETS, compiled_programs
 from helpers import assert_close, counting, line_of, on, run_python
 from torch import nn
 from torch._higher_order_ops.scan import scan
@@ -370,12 +370,12 @@ def test_checkpointing_recomputes_with_the_same_dropout(whole):
     assert_close(*(gradients_of_blocks(checkpoints, 4, 8) for checkpoints in (False, True)))
 
 
-@pytest.mark.libtpu
 @pytest.mark.long
-def test_checkpointing_saves_hbm(whole):
+@pytest.mark.parametrize("target", TARGETS)
+def test_checkpointing_saves_hbm(whole, target):
     needs = []
     for checkpoints in (False, True):
-        with torch.tpu.rehearse("v5e-1") as report, torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+        with torch.tpu.rehearse(target) as report, torch.tpu.precision(torch.tpu.Precision.DEFAULT):
             _held = gradients_of_blocks(checkpoints, 16384, 4096)
         needs.append(report.programs[0].hbm_bytes)
     assert needs[1] < 0.7 * needs[0]

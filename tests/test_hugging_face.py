@@ -105,6 +105,32 @@ def fresh_accelerate():
     accelerate.state.GradientState._reset_state()
 
 
+def test_accelerates_own_loop_trains_like_the_cpu_and_restores_its_state(tmp_path):
+    rows = torch.randint(1, 64, (16, 12))
+
+    def train(**place):
+        accelerator, model = accelerate.Accelerator(gradient_accumulation_steps=2, **place), llama()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        model, optimizer, batches = accelerator.prepare(model, optimizer, torch.utils.data.DataLoader(rows, 2))
+        for ids in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(ids, labels=ids).loss)
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+        accelerator.save_state(tmp_path)
+        torch.nn.init.zeros_(model.lm_head.weight)
+        accelerator.load_state(tmp_path)
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        return model
+
+    actual, expected = train(), train(cpu=True)
+    assert (actual.device.type, expected.device.type) == ("tpu", "cpu")
+    assert expected.lm_head.weight.any() and not torch.equal(expected.lm_head.weight, llama().lm_head.weight)
+    assert_close(actual.state_dict(), expected.state_dict())
+
+
 @pytest.mark.long
 def test_accelerates_own_launcher(tmp_path):
     script = "import accelerate, torch\na = accelerate.Accelerator()\nprint(a.gather(torch.ones(1).to(a.device)).sum())"

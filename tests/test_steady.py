@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from chipless import compile_for_v5e, compiled_programs, recording_for
+from chipless import TARGETS, compile_for_v5e, compiled_programs, recording_for
 from helpers import assert_close, counting
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -124,9 +124,9 @@ def test_a_large_model_is_initialised_layer_by_layer():
     assert len(observer.programs) == 2
 
 
-@pytest.mark.libtpu
-def test_initialising_a_large_model_needs_less_than_twice_its_hbm():
-    with torch.tpu.rehearse("v5e-1") as report:
+@pytest.mark.parametrize("target", TARGETS)
+def test_initialising_a_large_model_needs_less_than_twice_its_hbm(target):
+    with torch.tpu.rehearse(target) as report:
         model = large_model()
     assert report.hbm_bytes < 2 * sum(parameter.nbytes for parameter in model.parameters())
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 import torch
-from helpers import assert_close, run_on_two_ranks, run_torchtpu
+from helpers import assert_close, rehearsed_programs, run_on_two_ranks, run_torchtpu
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torchtitan import train
 
@@ -59,12 +59,22 @@ def test_the_debug_llama_trains_saves_and_resumes(folder, way):
     assert_close(weights(folder / way), ended)
 
 
+# The settings of TorchTitan's llama3_8b.toml, which its wheel lacks.
+LLAMA_8B = {"model.flavor": "8B", "training.seq_len": 8192, "training.local_batch_size": 1, "optimizer.lr": 3e-4}
+LLAMA_8B |= {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"}
+
+
+def test_a_step_of_the_8b_model_is_recorded_for_v5p_16(folder):
+    command = arguments(folder, "8b", LLAMA_8B | {"training.steps": 2})
+    programs = rehearsed_programs("v5p-16", *command, TORCH_TPU_FALLBACK="error", HF_HUB_OFFLINE=1)
+    step = max((program["stablehlo"] for program in programs), key=len)
+    assert "tpu_custom_call" in step
+    assert all(step.count(op) >= 32 for op in ("func.call", "stablehlo.all_gather", "stablehlo.reduce_scatter"))
+
+
 @pytest.mark.libtpu
 def test_the_8b_model_rehearses_on_v5p_16(folder):
-    """With the settings of TorchTitan's llama3_8b.toml, which its wheel lacks."""
-    options = {"model.flavor": "8B", "training.seq_len": 8192, "training.local_batch_size": 1, "optimizer.lr": 3e-4}
-    options |= {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"}
-    command = ["rehearse", "--target=v5p-16", f"--json={folder / 'report.json'}", *arguments(folder, "8b", options)]
+    command = ["rehearse", "--target=v5p-16", f"--json={folder / 'report.json'}", *arguments(folder, "8b", LLAMA_8B)]
     print(run_torchtpu(*command, timeout=3600, TORCH_TPU_FALLBACK="error", HF_HUB_OFFLINE=1).stdout)
     (report,) = json.loads((folder / "report.json").read_text())["reports"]
     assert report["fits"] and report["chips"] == 8

@@ -15,7 +15,7 @@ import openai
 import pytest
 import torch
 import transformers as hf
-from helpers import environment_with, run_torchtpu
+from helpers import environment_with, rehearsed_programs, run_torchtpu
 from vllm import LLM, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
@@ -172,15 +172,40 @@ def test_a_server_streams_them_refuses_a_long_request_and_restarts_with_no_compi
     assert (tmp_path / "second").read_text().count("Warmed up with 0 compiles") == ranks
 
 
-@pytest.mark.libtpu
-@pytest.mark.parametrize(("target", "layers"), [("v6e-1", 2), ("v6e-8", 80)])
-def test_a_decode_step_of_a_70b_llama_rehearses_with_the_paged_kernel(target, layers, tmp_path):
+def test_a_tensor_parallel_pass_is_one_launch(expected):
+    llm = LLM(MODEL, **OPTIONS | {"max_num_seqs": 4, "max_num_batched_tokens": 16}, tensor_parallel_size=2)
+    before = stats(llm)
+    assert tokens_of(llm, PROMPTS[:1], greedy()) == expected[:1]
+    after = stats(llm)
+    assert [after[name] - before[name] for name in ("launches", "compiles", "loads")] == [NEW, 0, 0]
+
+
+DECODE = os.path.join(os.path.dirname(__file__), "..", "..", "examples", "vllm_decode.py")
+each_slice = pytest.mark.parametrize(("target", "layers"), [("v6e-1", 2), ("v6e-8", 80)])
+
+
+@pytest.fixture
+def llama_70b(layers, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     config = hf.LlamaConfig(**sizes, num_hidden_layers=layers, vocab_size=128256, max_position_embeddings=8192)
     config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(tmp_path)
-    script = os.path.join(os.path.dirname(__file__), "..", "..", "examples", "vllm_decode.py")
-    command = ["rehearse", f"--target={target}", f"--json={tmp_path / 'report.json'}", script, tmp_path]
+    return tmp_path
+
+
+@each_slice
+def test_a_decode_step_of_a_70b_llama_is_one_program_with_the_paged_kernel(target, layers, llama_70b):
+    steps = [x for x in rehearsed_programs(target, DECODE, llama_70b) if "tpu_custom_call" in x["stablehlo"]]
+    step = max(steps, key=lambda program: program["launches"])
+    assert step["launches"] >= 8
+    assert step["stablehlo"].count("func.call") == layers  # The layers share one kernel.
+    assert step["stablehlo"].count("stablehlo.all_reduce") == (2 * layers + 1) * (target == "v6e-8")
+
+
+@pytest.mark.libtpu
+@each_slice
+def test_a_decode_step_of_a_70b_llama_rehearses_with_the_paged_kernel(target, llama_70b, tmp_path):
+    command = ["rehearse", f"--target={target}", f"--json={tmp_path / 'report.json'}", DECODE, llama_70b]
     print(run_torchtpu(*command, timeout=3600).stdout)
     (report,) = json.loads((tmp_path / "report.json").read_text())["reports"]
     assert report["fits"] and (report["step"]["launches"] == 1 or report["step"]["collectives"])
