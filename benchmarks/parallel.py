@@ -1,4 +1,4 @@
-"""Parallel steps of the small llama beside PyTorch's CPU on Gloo, and how far transfers overlap with compute.
+"""Parallel steps of the small llama beside one rank's and PyTorch's CPU's, and how far transfers overlap with compute.
 
     torchrun --standalone --nproc-per-node 2 parallel.py [steps] [overlap]
 
@@ -22,7 +22,7 @@ import workloads  # noqa: E402
 from torch.distributed.device_mesh import DeviceMesh  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 
-ROUNDS = 7
+ROUNDS = 15
 tpu = torch.get_device_module("tpu")
 
 
@@ -45,7 +45,7 @@ def stepper(way: str, device: str, group: dist.ProcessGroup) -> Callable[[], flo
     model.to(device)
     if way == "DDP":
         model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
-    else:
+    elif way == "FSDP2":
         for part in (*model.get_submodule("blocks").children(), model):
             fully_shard(part, mesh=DeviceMesh.from_group(group, device))
     step = workloads.trainer("llama", model, (inputs.to(device), labels.to(device)))
@@ -54,8 +54,16 @@ def stepper(way: str, device: str, group: dist.ProcessGroup) -> Callable[[], flo
 
 def steps() -> None:
     groups = {"cpu": dist.new_group(backend="gloo"), "tpu": dist.new_group()}
-    for way in ("DDP", "FSDP2"):
-        compare({f"{way} on {device}": stepper(way, device, group) for device, group in groups.items()})
+    for device, group in groups.items():
+        unlinked, ddp, fsdp = (stepper(way, device, group) for way in ("unlinked", "DDP", "FSDP2"))
+        compare(
+            {
+                f"one rank alone on {device}": unlinked if dist.get_rank() == 0 else lambda: None,
+                "  each rank on its own, at once": unlinked,
+                "  DDP": ddp,
+                "  FSDP2": fsdp,
+            }
+        )
 
     one = {device: torch.zeros(1).to(device) for device in groups}
 

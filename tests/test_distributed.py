@@ -46,6 +46,7 @@ def test_collectives_give_the_right_values_whatever_the_ranks_do_between_them():
         *STALLS,
         "collectives.other_forms",
         "collectives.bad_arguments",
+        "collectives.buffers_that_are_written_in_parts",
         "divergence.offsets_and_held_tensors_keep_one_launch",
         "divergence.a_gradient_that_a_borrowed_program_left_out",
         ("divergence.random_programs", 20),

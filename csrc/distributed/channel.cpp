@@ -37,24 +37,33 @@ c10d::ReduceOp op_of(Reduction reduction) {
   }
 }
 
+// Gloo's own gather goes through a buffer that it allocates each time.
+void gather(c10d::Backend& gloo, const Tensor& input, const Tensor& output) {
+  constexpr int kTag = 1;  // Sends and receives have 0.
+  std::vector<c10::intrusive_ptr<c10d::Work>> works;
+  std::vector<Tensor> mine{input};
+  for (int other = 0; other < gloo.getSize(); ++other) {
+    if (other == gloo.getRank()) continue;
+    std::vector<Tensor> theirs{output.narrow(0, other * input.numel(), input.numel())};
+    works.push_back(gloo.recv(theirs, other, kTag));
+    works.push_back(gloo.send(mine, other, kTag));
+  }
+  std::memcpy(output.data_ptr<uint8_t>() + gloo.getRank() * input.numel(), input.data_ptr(), input.numel());
+  for (const auto& work : works) work->wait();
+}
+
 void carry(c10d::Backend& gloo, Prim prim, Reduction reduction, const ir::Type& type, const void* from, void* to) {
-  const int64_t ranks = gloo.getSize();
   const int64_t bytes = type.bytes();
   Tensor input = bytes_at(from, bytes);
-  Tensor output = bytes_at(to, prim == Prim::AllGather       ? bytes * ranks
-                               : prim == Prim::ReduceScatter ? bytes / ranks
-                                                             : bytes);
-  if (reduction != Reduction::None && reduction < Reduction::And) {
-    input = input.view(type.dtype);
-    output = output.view(type.dtype);
-  }
-  std::vector<int64_t> even;
-  std::vector<Tensor> outputs{output};
-  switch (prim) {
-    case Prim::AllGather: gloo._allgather_base(output, input)->wait(); break;
-    case Prim::AllToAll: gloo.alltoall_base(output, input, even, even)->wait(); break;
-    case Prim::ReduceScatter: gloo._reduce_scatter_base(output, input, {op_of(reduction)})->wait(); break;
-    default: std::memcpy(to, from, bytes); gloo.allreduce(outputs, {op_of(reduction)})->wait();
+  if (prim == Prim::AllGather) return gather(gloo, input, bytes_at(to, bytes * gloo.getSize()));
+  Tensor output = bytes_at(to, bytes);
+  if (prim == Prim::AllReduce) {
+    std::memcpy(to, from, bytes);
+    std::vector<Tensor> outputs{reduction < Reduction::And ? output.view(type.dtype) : output};
+    gloo.allreduce(outputs, {op_of(reduction)})->wait();
+  } else {
+    std::vector<int64_t> even;
+    gloo.alltoall_base(output, input, even, even)->wait();
   }
 }
 

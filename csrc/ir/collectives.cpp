@@ -1,6 +1,7 @@
 #include "ir/collectives.h"
 
 #include "ir/ops.h"
+#include "ir/refill.h"
 #include "ir/unpack.h"
 
 namespace torchtpu::ir {
@@ -22,6 +23,20 @@ Value combine(Reduction reduction, Value a, Value b) {
 
 Value rows_of(Value x, int64_t first, int64_t count) {
   return slice(x, with(Dims(x.rank(), 0), 0, first), with(x.shape(), 0, first + count));
+}
+
+// `all` has an array of `shape` from each member.
+Value combine_all(Reduction reduction, Value all, const Dims& shape) {
+  const int64_t count = all.numel() / product(shape);
+  const Value rows = reshape(all, {count, product(shape)});
+  Value result = rows_of(rows, 0, 1);
+  // Halving keeps the program short on a large slice.
+  for (Value rest = rows_of(rows, 1, count - 1); rest.size(0) > 0;) {
+    const int64_t half = rest.size(0) / 2;
+    if (rest.size(0) % 2 == 1) result = combine(reduction, result, rows_of(rest, 2 * half, 1));
+    rest = combine(reduction, rows_of(rest, 0, half), rows_of(rest, half, half));
+  }
+  return reshape(result, shape);
 }
 
 FunctionPtr replace_collectives(const Function& function, const std::function<Value(const Node&, Value)>& replace) {
@@ -81,15 +96,7 @@ class Interconnect {
     const bool scatters = prim == Prim::ReduceScatter;
     const Dims shape = scatters ? with(x.shape(), 0, x.size(0) / members.count) : x.shape();
     const Value all = place(scatters ? Prim::AllToAll : Prim::AllGather, reshape(x, {x.numel()}), members, {});
-    const Value rows = reshape(all, {members.count, product(shape)});
-    Value result = rows_of(rows, 0, 1);
-    // Halving keeps the program short on a large slice.
-    for (Value rest = rows_of(rows, 1, members.count - 1); rest.size(0) > 0;) {
-      const int64_t half = rest.size(0) / 2;
-      if (rest.size(0) % 2 == 1) result = combine(reduction, result, rows_of(rest, 2 * half, 1));
-      rest = combine(reduction, rows_of(rest, 0, half), rows_of(rest, half, half));
-    }
-    return reshape(result, shape);
+    return combine_all(reduction, all, shape);
   }
 
   const Slice& slice_;
@@ -113,9 +120,11 @@ FunctionPtr through_host(const Function& function) {
   Value turn;
   return replace_collectives(function, [&](const Node& node, Value x) {
     if (!turn.defined()) turn = constant(DType::Int, 0);
-    const Values results = custom_call(kCarrierCall, {x, turn}, {node.types[0], turn.type()});
+    const bool scatters = node.prim == Prim::ReduceScatter;
+    const Type carried = scatters ? x.type() : node.types[0];
+    const Values results = custom_call(kCarrierCall, {refilled(x), turn}, {carried, turn.type()});
     turn = results[1];
-    return results[0];
+    return scatters ? combine_all(reduction_of(node), results[0], node.types[0].shape) : results[0];
   });
 }
 

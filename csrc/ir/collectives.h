@@ -31,6 +31,7 @@ struct Slice {
 FunctionPtr over_interconnect(const Function& function, const Slice& slice);
 
 // As calls of kCarrierCall, one after another. Each takes an array and a turn, and gives an array and the next turn.
+// For a reduce-scatter the host only exchanges the parts, since Gloo would reduce the whole array on every rank.
 FunctionPtr through_host(const Function& function);
 
 // As what they would give if every rank held the same data.

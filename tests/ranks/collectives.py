@@ -1,12 +1,17 @@
 """Each collective against what the ranks' inputs, which every rank can make, say it must give."""
 
 import functools
+import itertools
+import random
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from chipless import compiled_programs
 from helpers import assert_close
+
+from ranks.disturbance import IS_DISTURBED
 
 Op = dist.ReduceOp
 FOLDS = {Op.SUM: torch.add, Op.PRODUCT: torch.mul, Op.MIN: torch.minimum, Op.MAX: torch.maximum}
@@ -154,3 +159,28 @@ def bad_arguments(rank, size):
         dist.all_to_all([torch.empty(1 + rank, device="tpu")] * size, [x[:1]] * size)
     dist.all_reduce(x)
     assert_close(x, sum(data(r, 4) for r in range(size)))
+
+
+def buffers_that_are_written_in_parts(rank, size):
+    """As DDP fills a bucket, and also with gaps, overlaps and columns. Only the first kind needs no old contents."""
+
+    def fill(buffer, seed, rank):
+        draws = random.Random(seed)
+        parts = list(itertools.pairwise([0, *sorted(draws.sample(range(2, 24, 2), 3)), 24]))
+        if seed % 4 == 1:
+            parts.pop(draws.randrange(4))
+        elif seed % 4 == 2:
+            parts.append((parts[1][0], parts[2][1]))
+        draws.shuffle(parts)
+        for k, (start, end) in enumerate(parts):
+            view = buffer[start:end].view(draws.choice([(-1,), (-1, 2), (2, -1)]))
+            view = view[..., :1] if seed % 4 == 3 and k == 0 else view
+            view.copy_(data(rank + k, *view.shape).to(buffer.device))
+        return buffer.div_(2) if seed % 3 else buffer
+
+    for seed in range(16):
+        dist.barrier()
+        with compiled_programs() as programs:
+            dist.all_reduce(buffer := fill(mine(rank, 24), seed, rank))
+            assert_close(buffer, sum(fill(data(r, 24), seed, r) for r in range(size)))
+        assert IS_DISTURBED or seed % 4 or not any("dynamic_update_slice" in text for text in programs)
