@@ -12,7 +12,7 @@ export JAX_PLATFORMS := cpu
 export PATH := $(BIN):$(PATH)
 
 .PHONY: build has-libtpu demo test test-long test-tpu test-strict test-programs test-install test-vllm test-torchtitan
-.PHONY: test-address test-thread stress sweep benchmark benchmark-vllm cycles lint tidy format
+.PHONY: test-address test-thread stress stress-ranks sweep benchmark benchmark-vllm cycles lint tidy format
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -75,6 +75,17 @@ test-address test-thread: test-%: .venv/dev.installed
 
 stress: build
 	$(BIN)/pytest -n 2 -rP tests/apart/test_stress.py tests/test_abuse.py --rounds 20000
+
+# Each seed disturbs other ranks at other times. The rounds share their programs, and their logs stay in build/ranks.
+SEEDS ?= $(shell seq 30)
+TESTS ?= not long or 4-FUSED
+stress-ranks: build
+	mkdir -p build/ranks
+	for seed in $(SEEDS); do \
+		DISTURB_RANKS=$$seed CACHE_OF_RANKS=$(CURDIR)/build/ranks/cache \
+		$(BIN)/pytest -n 2 -rA -k "$(TESTS)" tests/test_distributed.py > build/ranks/$$seed.log || failed="$$failed $$seed"; \
+		tail -n 1 build/ranks/$$seed.log; \
+	done; test -z "$$failed" || { echo "Seeds that failed:$$failed"; false; }
 
 sweep: build
 	cd tests && $(BIN)/python -m sweep --page ../docs/ops.md

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the committed tree into fresh environments, from a wheel and from a git URL, and trains outside the checkout.
+# Then it runs the everyday tests on the installed wheel.
 set -euo pipefail
 checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 folder=$(mktemp -d)
@@ -33,3 +34,6 @@ rm -rf from-git
 "${PYTHON:-python3}" -m venv from-wheel
 from-wheel/bin/pip install --quiet "$(find cache -name 'torchtpu-*.whl')"
 from-wheel/bin/python train.py
+from-wheel/bin/pip install --quiet -r "$checkout/requirements-dev.txt"
+cd "$checkout"
+PATH="$folder/from-wheel/bin:$PATH" pytest -n 2 --dist worksteal -m "not long"

@@ -10,11 +10,13 @@ import textwrap
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as dcp
 from chipless import recording_for
-from helpers import run_python, run_torchtpu
+from helpers import line_of, run_python, run_torchtpu
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 
 from torchtpu import _chips, _slices
 
@@ -155,6 +157,25 @@ def test_a_steps_program_does_not_grow_with_the_slice():
             sharded_steps(report, width=128, blocks=1)
         lengths.append(report.programs[0].stablehlo.count("\n"))
     assert lengths[0] == lengths[1]
+
+
+def test_a_compiled_graph_with_collectives_keeps_their_lines_and_recomputes_behind_barriers():
+    def block(x, weight):
+        return functional.all_reduce(x @ weight, "sum", dist.group.WORLD).tanh() @ weight  # reduces
+
+    def loss(x, weights):
+        for weight in weights:
+            x = checkpoint(block, x, weight, use_reentrant=False)
+        return x.sum()
+
+    with torch.tpu.rehearse("v5e-4") as report:
+        dist.init_process_group()
+        weights = [torch.ones(8, 8, device="tpu", requires_grad=True) for _ in range(3)]
+        torch.compile(loss, fullgraph=True)(torch.ones(2, 8, device="tpu"), weights).backward()
+    (text,) = (program.stablehlo for program in report.programs)
+    assert text.count('"stablehlo.tanh"') == 6
+    assert text.count('"stablehlo.optimization_barrier"') >= 3
+    assert f"all_reduce|{line_of('reduces', __file__)}|" in text
 
 
 DDP = """

@@ -38,5 +38,6 @@ def run(size, cases, statuses=None, **options):
             for process in processes:
                 process.kill()
         outputs = [Path(folder, f"output{rank}").read_text() for rank in range(size)]
+    print(*outputs, sep="\n")
     assert [process.returncode for process in processes] == (statuses or [0] * size), "\n".join(outputs)
     return outputs

@@ -10,11 +10,13 @@ import environment  # noqa: F401
 import torch
 import torch.distributed as dist
 
+from ranks.disturbance import disturbing
 from torchtpu import _C
 
 folder, cases = sys.argv[1], json.loads(sys.argv[2])
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-os.environ.update(TORCH_TPU_CPU_DEVICES=str(size), TORCH_TPU_CACHE_DIR=f"{folder}/cache", SHARED_FOLDER=folder)
+cache = os.environ.get("CACHE_OF_RANKS", f"{folder}/cache")
+os.environ.update(TORCH_TPU_CPU_DEVICES=str(size), TORCH_TPU_CACHE_DIR=cache, SHARED_FOLDER=folder)
 torch.accelerator.set_device_index(rank)
 store = dist.FileStore(f"{folder}/store", size)
 dist.init_process_group(store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=120))
@@ -40,7 +42,8 @@ for name, *arguments in cases:
     torch.manual_seed(0)
     started = time.perf_counter()
     print(name, *arguments, end=" ", flush=True)
-    getattr(importlib.import_module(f"ranks.{module}"), function)(rank, size, *arguments)
+    with disturbing(rank, size, (name, arguments)):
+        getattr(importlib.import_module(f"ranks.{module}"), function)(rank, size, *arguments)
     if module != "faults":
         assert_all_launched_the_same()
     print(f"{time.perf_counter() - started:.1f} s", flush=True)

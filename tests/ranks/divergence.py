@@ -11,6 +11,7 @@ import torch.distributed as dist
 from helpers import assert_close, counting
 
 from ranks.collectives import data, in_mode, mine
+from ranks.disturbance import IS_DISTURBED
 
 
 def signal(name):
@@ -65,8 +66,8 @@ def offsets_and_held_tensors_keep_one_launch(rank, size):
             dist.all_reduce(x := doubled + 1)
             kept, doubled = doubled if rank == 0 else None, None
             assert_close(x, (data(0, size, 8) * 2 + 1).sum(0))
-        assert counts["launches"] == 1
-        assert step == 0 or counts["compiles"] + counts["loads"] == 0
+        assert IS_DISTURBED or counts["launches"] == 1
+        assert IS_DISTURBED or step == 0 or counts["compiles"] + counts["loads"] == 0
         assert_close(kept, data(0, size, 8)[0] * 2 if rank == 0 else None)
 
 
@@ -107,8 +108,8 @@ def sleeps_compile_a_bounded_number(rank, size):
                 time.sleep(0.5 if rank == 0 and k == pause else 0)
             x.cpu()
         counts.append(added["compiles"] + added["loads"])
-    assert sum(counts) <= 10, counts
-    assert sum(counts[-5:]) == 0, counts
+    assert IS_DISTURBED or sum(counts) <= 10, counts
+    assert IS_DISTURBED or sum(counts[-5:]) == 0, counts
 
 
 def a_gradient_that_a_borrowed_program_left_out(rank, size):
@@ -132,8 +133,8 @@ def a_gradient_that_a_borrowed_program_left_out(rank, size):
             if is_curious and reads:
                 assert_close(gradient, change)
         # Only a step without collectives borrows. One with them gives what any rank holds, in a program of its own.
-        assert later["launches"] == (is_curious and reads and not has_collective), later
-        assert counts["launches"] == 1, counts
+        assert IS_DISTURBED or later["launches"] == (is_curious and reads and not has_collective), later
+        assert IS_DISTURBED or counts["launches"] == 1, counts
         assert_close(weight.detach(), expected)
         dist.all_reduce(total := gradient if is_curious else torch.zeros(4, device="tpu"))
         assert_close(total, change if has_collective else data(11, 4) * 2)

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ranks.collectives import data, mine
+from ranks.disturbance import IS_DISTURBED
 from ranks.training import STEPS, batch, make_model, on_cpu, optimizer_of, step_once, train, whole
 
 
@@ -105,6 +106,6 @@ def fsdp_with_adamw_clipping_and_checkpointing(rank, size):
                 optimizer.zero_grad()
                 loss.item()
         ends.append(whole(model))
-    assert counts["launches"] == 1, counts
-    assert counts["compiles"] + counts["loads"] == 0, counts
+    assert IS_DISTURBED or counts["launches"] == 1, counts
+    assert IS_DISTURBED or counts["compiles"] + counts["loads"] == 0, counts
     assert_close(*ends)

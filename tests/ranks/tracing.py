@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from ranks.collectives import data, in_mode, mine
+from ranks.disturbance import IS_DISTURBED
 from ranks.divergence import await_signal, signal
 from ranks.training import batch, make_model, optimizer_of, step_once
 from torchtpu import _C
@@ -57,7 +58,7 @@ def a_ranks_own_numbers_keep_one_launch(rank, size):
         dist.barrier()
         with counting() as counts:
             assert_close(run(x, total), [data(size - 1 + step, size, 4) + 1])
-        assert counts["launches"] == 1, counts
+        assert IS_DISTURBED or counts["launches"] == 1, counts
     assert_close(total, sum(data(r + step, size, 4)[r] * (r + 2) for r in range(size) for step in range(3)))
     assert len(runs) == 1
 

@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from ranks.collectives import in_mode
+from ranks.disturbance import IS_DISTURBED
 
 STEPS, BATCH, WIDTH = 4, 24, 12
 
@@ -76,8 +77,8 @@ def train(model, rank, part, parts, diverges, is_steady=True):
             look = (lambda *seen, step=step: meddle(rank, step, *seen)) if diverges else lambda *_: None
             step_once(model, optimizer, *batch(step, part, parts, "tpu"), look).item()
     if is_steady and not diverges and torch.tpu.eager_mode is torch.tpu.EagerMode.FUSED:
-        assert counts["launches"] == 1, counts
-        assert counts["compiles"] + counts["loads"] == 0, counts
+        assert IS_DISTURBED or counts["launches"] == 1, counts
+        assert IS_DISTURBED or counts["compiles"] + counts["loads"] == 0, counts
 
 
 @in_mode
@@ -209,5 +210,5 @@ def batches_of_different_lengths(rank, size, way):
         with counting() as counts:
             step_once(parallel, optimizers[1], *(x.tpu() for x in batches[rank])).item()
         history.append((counts["launches"], counts["compiles"] + counts["loads"]))
-    assert history[-4:] == [(1, 0)] * 4, history
+    assert IS_DISTURBED or history[-4:] == [(1, 0)] * 4, history
     assert_close(whole(model), reference.state_dict())
