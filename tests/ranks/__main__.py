@@ -1,5 +1,6 @@
 import datetime
 import faulthandler
+import gc
 import importlib
 import json
 import os
@@ -10,7 +11,7 @@ import environment  # noqa: F401
 import torch
 import torch.distributed as dist
 
-from ranks.disturbance import disturbing
+from ranks.disturbance import IS_DISTURBED, disturbing
 from torchtpu import _C
 
 folder, cases = sys.argv[1], json.loads(sys.argv[2])
@@ -21,6 +22,9 @@ torch.accelerator.set_device_index(rank)
 store = dist.FileStore(f"{folder}/store", size)
 dist.init_process_group(store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=120))
 _C.log_linked_launches(True)
+if not IS_DISTURBED:
+    # Where ranks share cores, a full collection outlasts the engine's patience, and a step that is counted is split.
+    gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
 
 
 def assert_all_launched_the_same():
