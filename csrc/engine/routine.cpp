@@ -140,7 +140,7 @@ Routine::Routine(const Calls& calls, const std::map<size_t, Issuer>& issuers, co
 }
 
 bool Routine::is_stale() const {
-  return std::ranges::any_of(steps_, [](const Step& step) { return step.issuer && step.issuer->group.expired(); });
+  return std::ranges::any_of(steps_, [](const Step& step) { return step.issuer.make && step.issuer.group.expired(); });
 }
 
 ValueList Routine::record(c10::DeviceIndex device, const Call& whole) const {
@@ -151,13 +151,13 @@ ValueList Routine::record(c10::DeviceIndex device, const Call& whole) const {
   const uint64_t* given = whole.scalars.begin();
   for (const Step& step : steps_) {
     Call call{.function = step.function,
-              .site = step.issuer ? step.site : whole.site,
+              .site = step.issuer.make ? step.site : whole.site,
               .touches_weights = whole.touches_weights};
     for (const size_t input : step.inputs) call.inputs.push_back(values[input]);
     for (const std::optional<uint64_t>& fixed : step.scalars) call.scalars.push_back(fixed ? *fixed : *given++);
     setting() = {step.recomputes ? Phase::Recompute : outer.phase, step.site.origin ? step.site.origin : outer.origin,
                  step.site.place.line ? step.site.place : outer.place};
-    if (step.issuer) call.collective = issue(*step.issuer);
+    if (step.issuer.make) call.collective = issue(step.issuer);
     if (call.collective && mode == Mode::Debug) issued.push_back(call.collective->progress);
     for (ValuePtr& result : engine::record(device, std::move(call))) values.push_back(std::move(result));
   }

@@ -29,8 +29,8 @@ class Routine {
     std::vector<size_t> inputs{};
     std::vector<std::optional<uint64_t>> scalars{};  // An empty one is the next of the caller's.
     bool recomputes = false;
-    std::optional<Issuer> issuer{};
-    Site site{};  // Of a collective.
+    Issuer issuer{};  // Empty unless it is a collective.
+    Site site{};
   };
 
   std::vector<Step> steps_;
