@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from chipless import compiled_programs
 from helpers import assert_close
 
 from ranks.disturbance import IS_DISTURBED
@@ -163,6 +162,7 @@ def bad_arguments(rank, size):
 
 def buffers_that_are_written_in_parts(rank, size):
     """As DDP fills a bucket, and also with gaps, overlaps and columns. Only the first kind needs no old contents."""
+    from chipless import compiled_programs  # It switches off the cache, which restarting.py needs.
 
     def fill(buffer, seed, rank):
         draws = random.Random(seed)
