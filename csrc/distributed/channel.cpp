@@ -135,6 +135,8 @@ Tensor Channel::record(Request& request, const Tensor& flat, Prim prim, Reductio
 
 Tensor Channel::issue(Request& request, Prim prim, const Tensor& flat, Reduction reduction) {
   expect_company(*team_, request.op);
+  // Its trace would hold no collective, and so would outlive the group, whose name a larger one may get.
+  if (size() == 1) engine::Trace::forbid();
   if (size() == 1 || flat.numel() == 0) return flat.clone();
   return record(request, flat, prim, reduction, *team_, [=](Channel& channel, Collective& collective) {
     collective.team = channel.team_;

@@ -97,9 +97,12 @@ def a_destroyed_group_is_not_used_again(rank, size):
     run, runs = traced(lambda x: [summed(x, groups[-1])])
     assert_close(run(mine(rank, 4)), [sum(data(r, 4) for r in range(size))])
     dist.destroy_process_group(groups[0])
-    groups.append(dist.new_group([rank], use_local_synchronization=True))
-    assert_close(run(mine(rank, 4)), [data(rank, 4)])
+    groups.append(dist.new_group())
+    assert_close(run(mine(rank, 4)), [sum(data(r, 4) for r in range(size))])
     assert len(runs) == 2
+    dist.destroy_process_group(groups[1])
+    groups.append(dist.new_group([rank], use_local_synchronization=True))
+    assert run(mine(rank, 4)) is None  # Nothing would tell a trace that a group of one has gone.
 
 
 def what_needs_the_host_is_not_traced(rank, size):
