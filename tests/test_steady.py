@@ -248,9 +248,7 @@ def pool_and_attend(device):
 
 
 def test_the_pooling_and_long_attention_of_a_backward_pass_match_the_cpu():
-    with compiled_programs() as programs:
-        assert_close(pool_and_attend("tpu"), pool_and_attend("cpu"), rtol=1e-4, atol=1e-4)
-    assert "select_and_scatter" in programs[0]
+    assert_close(pool_and_attend("tpu"), pool_and_attend("cpu"), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.libtpu

@@ -16,7 +16,6 @@ struct Signature {
   Arguments operands;  // The tensors, and the numbers that the lowering takes as data.
   c10::DeviceIndex device = -1;
   bool tracks_gradient = false;
-  bool is_derived_by_autograd = false;  // Found out only for the lowerings that ask.
   std::optional<at::Generator> generator;
   ir::Precision precision;
 

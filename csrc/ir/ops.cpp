@@ -59,7 +59,9 @@ Value Value::to(DType target) const {
   if (is_float(source) && target == DType::UInt32) return convert(convert(x, DType::Long), target);
   // PyTorch reaches and leaves the narrow floats by way of float32.
   const auto is_narrow = [](DType dtype) { return is_float(dtype) && item_size(dtype) < 4; };
-  return convert(is_narrow(source) || is_narrow(target) ? convert(x, DType::Float) : x, target);
+  const Value wide = is_narrow(source) || is_narrow(target) ? convert(x, DType::Float) : x;
+  // This type has no infinity. PyTorch saturates where XLA gives NaN.
+  return convert(target == DType::Float8_e4m3fn ? minimum(maximum(wide, -448), 448) : wide, target);
 }
 
 #define X(name, function, text) \
@@ -200,16 +202,6 @@ Values reduce_window(const Values& xs, const Values& initial, const Window& wind
                    .sizes = {window.shape, window.low, window.high},
                    .regions = {region}},
                   joined(xs, initial));
-}
-
-Value select_and_scatter(Value x, Value source, const Window& window, const Combiner& prefers) {
-  const std::vector<Type> scalars(2, {x.dtype(), {}});
-  return emit({.prim = Prim::SelectAndScatter,
-               .attrs = {window.strides},
-               .sizes = {window.shape, window.low, window.high},
-               .regions = {make_function(scalars, [&](const Values& v) { return Values{prefers(v[0], v[1])}; }),
-                           make_function(scalars, [](const Values& v) { return Values{v[0] + v[1]}; })}},
-              {x, source, constant(x.dtype(), 0)});
 }
 
 Values sort(const Values& xs, int64_t dim, const Combiner& before) {

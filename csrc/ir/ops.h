@@ -86,10 +86,6 @@ struct Window {
 };
 Values reduce_window(const Values& xs, const Values& initial, const Window& window, const Body& combine);
 
-// Adds each window's element of `source` to zeros, at the place in `x` that `prefers` keeps against all later ones.
-// The TPU compiler needs two dimensions that the window does not span, and takes no dilation.
-Value select_and_scatter(Value x, Value source, const Window& window, const Combiner& prefers);
-
 // A stable sort of all `xs` along `dim`, in the order of the first.
 Values sort(const Values& xs, int64_t dim, const Combiner& before);
 

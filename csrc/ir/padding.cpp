@@ -68,7 +68,6 @@ class Rule {
       case Prim::Scatter: return scattered();
       case Prim::Reduce: mask_with_initial_values(node_.attrs[0]); return emit();
       case Prim::ReduceWindow: return reduced_in_windows();
-      case Prim::SelectAndScatter: return selected_and_scattered();
       case Prim::Sort: return sorted();
       case Prim::TopK: return greatest();
       case Prim::Fft: return in_[0].sizes.back().varies() || out_.back().varies() ? Values() : emit();
@@ -235,30 +234,6 @@ class Rule {
       node_.sizes[2][dim] = std::max<int64_t>(high, 0);
     }
     mask_with_initial_values(spanned);
-    return emit();
-  }
-
-  // Padding comes after the true elements of a window, and so loses any tie.
-  Values selected_and_scattered() {
-    if (any_varies(sizes_[0]) || any_varies(sizes_[1]) || !is_float(values_[0].dtype())) return {};
-    Dims spanned;
-    for (int64_t dim = 0; dim < rank(); ++dim) {
-      const int64_t length = node_.sizes[0][dim];
-      const int64_t stride = node_.attrs[0][dim];
-      if (length * stride == 1 && node_.sizes[1][dim] == 0 && node_.sizes[2][dim] == 0) continue;
-      spanned.push_back(dim);
-      const int64_t high = high_for(in_[1].sizes[dim], stride, length, node_.sizes[1][dim], values_[0].size(dim));
-      node_.sizes[2][dim] = std::max<int64_t>(high, 0);
-    }
-    values_[0] = mask(in_[0], spanned, -kInfinity);
-    values_[1] = mask(in_[1], spanned, 0);
-    Dims windows = values_[1].shape();
-    for (const int64_t dim : spanned) {
-      const int64_t room = values_[0].size(dim) + node_.sizes[1][dim] + node_.sizes[2][dim] - node_.sizes[0][dim];
-      windows[dim] = room / node_.attrs[0][dim] + 1 - windows[dim];
-    }
-    for (const int64_t dim : complement(rank(), spanned)) windows[dim] = 0;
-    values_[1] = pad(values_[1], 0, Dims(rank(), 0), windows);
     return emit();
   }
 

@@ -92,7 +92,6 @@ namespace torchtpu::ir {
   X(Scatter, "stablehlo.scatter")                                               \
   X(Reduce, "stablehlo.reduce")                                                 \
   X(ReduceWindow, "stablehlo.reduce_window")                                    \
-  X(SelectAndScatter, "stablehlo.select_and_scatter")                           \
   X(Sort, "stablehlo.sort")                                                     \
   X(TopK, "chlo.top_k")                                                         \
   X(Dot, "stablehlo.dot_general")                                               \

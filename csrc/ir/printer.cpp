@@ -7,6 +7,8 @@
 #include <cmath>
 #include <set>
 
+#include "ir/cpu_forms.h"
+#include "ir/fences.h"
 #include "ir/kernels.h"
 #include "ir/literal.h"
 
@@ -164,9 +166,6 @@ string attributes(const Function& function, const Node& node) {
     case Prim::ReduceWindow:
       return format("window_dimensions = {}, window_strides = {}, window_dilations = {}, padding = {}", array(sizes[0]),
                     array(attrs[0]), array(attrs[1]), padding(sizes[1], sizes[2]));
-    case Prim::SelectAndScatter:
-      return format("window_dimensions = {}, window_strides = {}, padding = {}", array(sizes[0]), array(attrs[0]),
-                    padding(sizes[1], sizes[2]));
     case Prim::Sort: return format("dimension = {} : i64, is_stable = true", attrs[0][0]);
     case Prim::TopK: return format("k = {} : i64", sizes[0][0]);
     case Prim::Dot:
@@ -301,6 +300,8 @@ class Printer {
 
 }  // namespace
 
-string print(const Function& function, const Printing& how) { return Printer(how).module(function); }
+string print(const Function& function, const Printing& how) {
+  return Printer(how).module(*(how.for_tpu ? fenced(function, true) : fenced(*in_cpu_forms(function), false)));
+}
 
 }  // namespace torchtpu::ir

@@ -52,9 +52,6 @@ class Rule {
       case Prim::Scatter: return {scatter()};
       case Prim::Reduce: return reduced(take(in_[0].shape, others(attrs_[0])));
       case Prim::ReduceWindow: return reduce_window();
-      case Prim::SelectAndScatter:
-        expect(in_[0].dtype == in_[1].dtype && in_[0].rank() == in_[1].rank(), "a source like the operand");
-        return {in_[0]};
       case Prim::Sort: return sort();
       case Prim::TopK: return top_k();
       case Prim::Dot: return {dot()};

@@ -150,6 +150,17 @@ Value sum(Value x, const Dims& dims) { return fold(x, dims, 0, plus); }
 
 Value mean(Value x, const Dims& dims) { return sum(x, dims) / count(x.shape(), dims, x.dtype()); }
 
+Moments moments(Value x, const Dims& dims, DType stored) {
+  const Value center = mean(x, dims);
+  const Value deviation = x - spread(center, x.shape(), dims);
+  const Value squares = mean(squared_magnitude(deviation), dims);
+  if (stored != x.dtype()) return {center, squares};
+  // Without digits to spare, the rounding of the first mean would pass for spread, as in a row of equal numbers.
+  const Value drift = mean(deviation, dims);
+  return {select(is_finite(abs(drift)), center + drift, center),
+          select(is_finite(squares), maximum(squares - squared_magnitude(drift), 0), squares)};
+}
+
 Value amax(Value x, const Dims& dims) { return fold(x, dims, lowest(x.dtype()), greater_of); }
 
 Value amin(Value x, const Dims& dims) { return fold(x, dims, highest(x.dtype()), lesser_of); }
@@ -183,6 +194,8 @@ Body extreme_of(bool greatest) {
 Value is_nan(Value x) { return x != x; }  // NOLINT(misc-redundant-expression)
 
 Value magnitude(Value x) { return x.dtype() != DType::Bool && c10::isSignedType(x.dtype()) ? abs(x) : x; }
+
+Value squared_magnitude(Value x) { return is_complex(x.dtype()) ? real(x) * real(x) + imag(x) * imag(x) : x * x; }
 
 Value conjugate(Value x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
 

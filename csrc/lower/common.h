@@ -71,6 +71,11 @@ Body as_body(const Combiner& combine);
 Value fold(Value x, const Dims& dims, const Scalar& initial, const Combiner& combine);
 Value sum(Value x, const Dims& dims);
 Value mean(Value x, const Dims& dims);
+struct Moments {
+  Value mean, variance;  // The variance is real, and has no correction.
+};
+// In two passes. `stored` is the type that `x` was widened from, if it was.
+Moments moments(Value x, const Dims& dims, DType stored);
 Value amax(Value x, const Dims& dims);
 Value amin(Value x, const Dims& dims);
 Value any(Value x, const Dims& dims);
@@ -85,6 +90,7 @@ Body extreme_of(bool greatest);
 // Elementwise.
 Value is_nan(Value x);
 Value magnitude(Value x);  // The absolute value, for unsigned types too.
+Value squared_magnitude(Value x);
 Value conjugate(Value x);
 Value clamp(Value x, const Term& low, const Term& high);
 Value sign_bit(Value x);

@@ -56,12 +56,11 @@ void Tensor::assign(Value value) const {
   context_->assigned_.push_back(reshape(value.to(dtype()), shape()));
 }
 
-Context::Context(std::vector<Operand> operands, Expectation expectation, Precision precision, bool is_derived)
+Context::Context(std::vector<Operand> operands, Expectation expectation, Precision precision)
     : outer_(std::exchange(current_context, this)),
       operands_(std::move(operands)),
       expectation_(std::move(expectation)),
       precision_(precision),
-      is_derived_(is_derived),
       inputs_(operands_.size()) {}
 
 Context::~Context() { current_context = outer_; }

@@ -100,7 +100,7 @@ struct Expectation {
 
 class Context {
  public:
-  Context(std::vector<Operand> operands, Expectation expectation, ir::Precision precision, bool is_derived);
+  Context(std::vector<Operand> operands, Expectation expectation, ir::Precision precision);
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -109,9 +109,6 @@ class Context {
 
   const Geometry& expected(size_t output) const { return expectation_.outputs.at(output); }
   ir::Precision precision() const { return precision_; }
-
-  // Whether this backward op was called by PyTorch's formula for its forward op, and so with what that op saved.
-  bool is_derived_by_autograd() const { return is_derived_; }
 
   // The seed and offset of a fresh stream of random numbers.
   std::pair<ir::Value, ir::Value> draw();
@@ -132,7 +129,6 @@ class Context {
   std::vector<Operand> operands_;
   Expectation expectation_;
   ir::Precision precision_;
-  bool is_derived_;
   ir::Values inputs_;
   ir::Values assigned_;
   Lowered lowered_;

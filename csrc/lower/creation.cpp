@@ -28,7 +28,7 @@ Value linspace(Tensor start, Tensor end, int64_t steps, Tensor out) {
   if (steps <= 1) return broadcast(first.to(out.dtype()), {steps});
   const Value place = positions(steps);
   const Value gaps = size(steps - 1, place.dtype());
-  const Value step = (last - first) / barrier({gaps.to(dtype)})[0];
+  const Value step = (last - first) / gaps.to(dtype);
   return select(place < (gaps + 1) / 2, first + step * place.to(dtype), last - step * (gaps - place).to(dtype))
       .to(out.dtype());
 }

@@ -4,19 +4,6 @@
 namespace torchtpu::lower {
 namespace {
 
-struct Moments {
-  Value mean, variance;
-};
-
-// One pass lets the sums fuse into the op that made `x`. It cancels digits where the mean is large beside the spread,
-// and float32 has enough to spare only for bfloat16, which cannot hold a spread below 1/256 of its mean.
-Moments moments(Value x, const Dims& dims, DType stored) {
-  const Value center = mean(x, dims);
-  if (stored == DType::BFloat16) return {center, maximum(mean(x * x, dims) - center * center, 0)};
-  const Value deviation = x - spread(center, x.shape(), dims);
-  return {center, mean(deviation * deviation, dims)};
-}
-
 Value standardize(Value x, Value center, Value scale, const Dims& dims) {
   return (x - spread(center, x.shape(), dims)) * spread(scale, x.shape(), dims);
 }

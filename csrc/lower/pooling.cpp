@@ -52,6 +52,12 @@ struct Pool {
   Window window;
 };
 
+// As `extreme_of`, but among NaNs the CPU's pooling keeps the last.
+Values pooled_pair(const Values& v) {
+  const Values best = extreme_of(true)(v);
+  return {best[0], select(is_nan(v[0]) & is_nan(v[2]), maximum(v[1], v[3]), best[1])};
+}
+
 template <int Count>
 Outputs max_pool(Tensor x, const Dims& kernel, const Dims& strides, const Dims& padding, const Dims& dilations,
                  bool ceil_mode) {
@@ -62,7 +68,7 @@ Outputs max_pool(Tensor x, const Dims& kernel, const Dims& strides, const Dims& 
   const Value values = reduce_window({x.value()}, {least}, pool.window, as_body(greater_of))[0];
   const Value places = plane_positions(x.shape(), pool.dims);
   const Value nowhere = constant(places.dtype(), highest(places.dtype()));
-  const Value indices = reduce_window({x.value(), places}, {least, nowhere}, pool.window, extreme_of(true))[1];
+  const Value indices = reduce_window({x.value(), places}, {least, nowhere}, pool.window, pooled_pair)[1];
   const Dims layout = x.geometry().same_format(pool.output);
   return {{values, layout}, {indices.to(DType::Long), layout}};
 }
@@ -83,13 +89,6 @@ Output max_pool_backward(Tensor grad, Tensor x, const Dims& kernel, const Dims& 
   const Pool pool(x, Count, kernel, strides, padding, dilations, ceil_mode);
   expect_shape(grad, pool.output, "gradient");
   expect_shape(indices, pool.output, "indices");
-  // The TPU has an op for this, but it finds the maxima in `x` again. Only autograd promises that they are `indices`.
-  const bool is_dense = pool.window.dilations == Dims(x.rank(), 1);
-  if (Context::current().is_derived_by_autograd() && is_dense && x.rank() == Count + 2 && Count == 2) {
-    const auto prefers = [](Value earlier, Value later) { return (earlier >= later) | is_nan(earlier); };
-    return {select_and_scatter(x.value(), grad.as(x.dtype()), pool.window, prefers),
-            x.geometry().same_format(x.shape())};
-  }
   // A scatter is serial on a TPU, so a small kernel takes one masked, shifted copy for each of its taps.
   constexpr int64_t kMostTaps = 27;
   const int64_t taps = product(pool.window.shape);
@@ -151,7 +150,7 @@ Value average_pool_backward(Value grad, Tensor x, const Dims& kernel, const Dims
 const Family kFamily{[] {
   op("max_pool2d_with_indices", max_pool<2>);
   op("max_pool3d_with_indices", max_pool<3>);
-  op("max_pool2d_with_indices_backward", max_pool_backward<2>).asks_for_autograd = true;
+  op("max_pool2d_with_indices_backward", max_pool_backward<2>);
   op("max_pool3d_with_indices_backward", max_pool_backward<3>);
   op("adaptive_max_pool2d_backward", [](Tensor grad, Tensor x, Tensor indices) { return unpool(grad, x, indices, 2); });
   op("adaptive_max_pool3d_backward", [](Tensor grad, Tensor x, Tensor indices) { return unpool(grad, x, indices, 3); });

@@ -72,18 +72,27 @@ void add_truth(const std::string& name) {
   op(name + ".dims", truth<All>);
 }
 
-Value squared_magnitude(Value x) { return is_complex(x.dtype()) ? real(x) * real(x) + imag(x) * imag(x) : x * x; }
+// The CPU takes variances of float32 in float64, whose squares neither overflow nor vanish. A power of two that brings
+// each group of `x` to a middling size does as much.
+Value unit_for(Value x, const Dims& dims) {
+  const Value peak = fold(abs(x), dims, 0, greater_of);
+  const auto power = [&](double exponent) { return constant(peak.dtype(), std::exp2(exponent)); };
+  return select(peak > power(48), power(80), select(peak < power(-32), power(-80), power(0)));
+}
 
 template <bool Root>
 Outputs spread_and_mean(Tensor x, const Dims& over, const std::optional<Scalar>& correction, bool keep) {
   TORCH_CHECK(is_inexact(x.dtype()), "expected a floating-point or complex tensor, got ", x.dtype());
   const Dims dims = wrap_dims(over, x.rank());
-  const Value center = mean(x.wide(), dims);
-  const Value squares = sum(squared_magnitude(x.wide() - spread(center, x.shape(), dims)), dims);
-  const Value freedom = count(x.shape(), dims, squares.dtype()) - correction.value_or(1).toDouble();
-  const Value variance = squares / maximum(freedom, 0);
-  return {keep_dims(Root ? sqrt(variance) : variance, x.shape(), dims, keep).to(c10::toRealValueType(x.dtype())),
-          keep_dims(center, x.shape(), dims, keep).to(x.dtype())};
+  const Value wide = x.wide();
+  const Value unit = unit_for(wide, dims);
+  const Value scaled = wide * spread(1 / unit, x.shape(), dims).to(wide.dtype());
+  const auto [center, biased] = moments(scaled, dims, x.dtype());
+  const Value n = count(x.shape(), dims, unit.dtype());
+  const Value variance = biased * n / maximum(n - correction.value_or(1).toDouble(), 0);
+  const Value result = (Root ? sqrt(variance) : variance * unit) * unit;
+  return {keep_dims(result, x.shape(), dims, keep).to(c10::toRealValueType(x.dtype())),
+          keep_dims(center * unit.to(wide.dtype()), x.shape(), dims, keep).to(x.dtype())};
 }
 
 template <bool Root>

@@ -30,7 +30,6 @@ struct Rule {
   bool is_pointwise = false;
   bool casts_to_out = false;       // Whether an out= tensor may have a wider kind of dtype than the result.
   bool allows_overlap = false;     // Whether it may write to an expanded tensor.
-  bool asks_for_autograd = false;  // Whether it calls Context::is_derived_by_autograd.
   bool takes_mask = false;         // Whether a lone boolean index reaches it as it is, and not as coordinates.
 };
 

@@ -22,7 +22,7 @@ def uses_tpu(graph: fx.GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values)
 
 
-def _compile(role: Role, by_formulas: bool, graph: fx.GraphModule, _inputs: object) -> Callable[[list[Any]], Any]:
+def _compile(role: Role, graph: fx.GraphModule, _inputs: object) -> Callable[[list[Any]], Any]:
     _startup.start()
     context = torch._guards.TracingContext.try_get()
     visible = None
@@ -31,7 +31,7 @@ def _compile(role: Role, by_formulas: bool, graph: fx.GraphModule, _inputs: obje
         visible = context.fw_metadata.num_forward
         # Ours never overwrites what was saved, so `retain_graph` need not be refused.
         context.fw_metadata.bw_donated_idxs = []
-    forward = stages.build(graph, role, 0 if role is Role.BACKWARD else visible, by_formulas)
+    forward = stages.build(graph, role, 0 if role is Role.BACKWARD else visible)
 
     def run(arguments: list[Any]) -> Any:
         results = forward(*arguments)
@@ -48,12 +48,10 @@ def tpu(
     """Inductor's modes and options are accepted and change nothing: a step is one launch, tuned by XLA, already."""
     if mode not in (None, *_MODES):
         raise ValueError(f"expected the mode to be one of {', '.join(_MODES)}, got {mode!r}")
-    parts = [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
-    by_formulas = not any("_backward" in stages.op_name(node) for part in parts for node in part.graph.nodes)
     return aot_autograd(
-        fw_compiler=partial(_compile, Role.FORWARD, False),
-        bw_compiler=lambda *arguments: _compile(Role.BACKWARD, by_formulas, *arguments),
-        inference_compiler=partial(_compile, Role.INFERENCE, False),
+        fw_compiler=partial(_compile, Role.FORWARD),
+        bw_compiler=partial(_compile, Role.BACKWARD),
+        inference_compiler=partial(_compile, Role.INFERENCE),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )(graph, inputs)

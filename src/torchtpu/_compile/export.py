@@ -64,7 +64,7 @@ def export_stablehlo(program: ExportedProgram, *args: Any, **kwargs: Any) -> Sta
             value = torch.empty(value.shape, dtype=value.dtype, device="tpu")
         arguments.append(value)
 
-    graph = Core(_on_tpu(program), Role.INFERENCE, by_formulas=False).graph
+    graph = Core(_on_tpu(program), Role.INFERENCE).graph
     # Constants among the inputs are in the graph already.
     text = graph and graph.stablehlo([x if isinstance(x, Tensor | int | float) else 0 for x in arguments])
     if not text:

@@ -75,7 +75,7 @@ class _Tracer(fx.Interpreter):
 
 
 class Core:
-    def __init__(self, module: fx.GraphModule, role: Role, by_formulas: bool, may_trace: bool = True) -> None:
+    def __init__(self, module: fx.GraphModule, role: Role, may_trace: bool = True) -> None:
         parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
         for part in parts:
             for node in part.graph.nodes:
@@ -90,11 +90,7 @@ class Core:
         can_repeat = all(is_repeatable(node) for part in parts for node in part.graph.nodes)
 
         def replay(arguments: list[Any]) -> list[Any]:
-            _C.set_replays_formulas(by_formulas)
-            try:
-                return _Tracer(module, role).run(*arguments)
-            finally:
-                _C.set_replays_formulas(False)
+            return _Tracer(module, role).run(*arguments)
 
         varying = enumerate(map(_hints.bounds_of, given)) if role is not Role.BACKWARD else ()
         self._varying = [(place, dim, bound) for place, bounds in varying for dim, bound in bounds.items()]

@@ -121,7 +121,7 @@ def _extract(
     return fx.GraphModule(module, graph)
 
 
-def build(module: fx.GraphModule, role: Role, visible: int | None, by_formulas: bool) -> Callable[..., Any]:
+def build(module: fx.GraphModule, role: Role, visible: int | None) -> Callable[..., Any]:
     """A function that does what `module` does. Its first `visible` outputs keep their aliasing."""
     module = _extract(module, *_whole(module.graph))
     graph = module.graph
@@ -141,7 +141,7 @@ def build(module: fx.GraphModule, role: Role, visible: int | None, by_formulas: 
     nodes = [node for node in graph.nodes if node in inside]
     inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source in host))
     reads_input_strides = any(views_down_to_base(node)[-1] in host for node in strided)
-    core = Core(_extract(module, nodes, inputs, outputs), role, by_formulas, may_trace=not reads_input_strides)
+    core = Core(_extract(module, nodes, inputs, outputs), role, may_trace=not reads_input_strides)
 
     def call_core(arguments: list[Any]) -> list[Any]:
         return core.run(arguments)

@@ -1,0 +1,68 @@
+#include "ir/cpu_forms.h"
+
+#include <algorithm>
+
+#include "ir/ops.h"
+
+namespace torchtpu::ir {
+namespace {
+
+// The plugin adds the terms of a thin product one by one, which loses percents over millions of them. So a long
+// one is summed in blocks. PyTorch's own are more exact for two vectors than for matrices.
+constexpr int64_t kBlock = 1024;
+constexpr int64_t kLongForVectors = 4 * kBlock;
+constexpr int64_t kLongForMatrices = 128 * kBlock;
+
+// `x` over its batch dimensions, the others that are kept, the blocks, and the terms in a block.
+Value in_blocks(Value x, const Dims& batch, const Dims& summed) {
+  const Dims kept = join(batch, complement(x.rank(), join(batch, summed)));
+  const Dims outer = take(x.shape(), kept);
+  x = reshape(transpose(x, join(kept, summed)), join(outer, {product(take(x.shape(), summed))}));
+  const Dims none(x.rank(), 0);
+  x = pad(x, 0, none, with(none, x.rank() - 1, -x.size(-1) & (kBlock - 1)));
+  return reshape(x, join(outer, {x.size(-1) / kBlock, kBlock}));
+}
+
+Value summed_in_blocks(const Node& node, Value a, Value b) {
+  const std::vector<Dims>& dims = node.attrs;
+  const int64_t rows = product(take(a.shape(), complement(a.rank(), join(dims[0], dims[2]))));
+  const int64_t columns = product(take(b.shape(), complement(b.rank(), join(dims[1], dims[3]))));
+  const int64_t terms = product(take(a.shape(), dims[2]));
+  if (terms <= (rows * columns == 1 ? kLongForVectors : kLongForMatrices) || std::min(rows, columns) > kBlock)
+    return {};
+
+  a = in_blocks(a, dims[0], dims[2]);
+  b = in_blocks(b, dims[1], dims[3]);
+  const Dims batch = range(std::ssize(dims[0]));
+  const Contraction by_block{join({a.rank() - 2}, batch), join({b.rank() - 2}, batch), {a.rank() - 1}, {b.rank() - 1}};
+  // Without the barrier the compiler joins the sum and the product again.
+  const Values parts = barrier({dot(a, b, by_block, node.dtype, static_cast<Precision>(dims[4][0]))});
+  return reduce(parts, {constant(node.dtype, 0)}, {0}, [](const Values& v) { return Values{v[0] + v[1]}; })[0];
+}
+
+// The plugin's rational function is a few places off near 1, and is 1 from 8 on, where float32 has room until 9.
+// The gradient and the inverse both live on the distance from 1.
+Value hyperbolic_tangent(Value x) {
+  const Value size = 1 - 2 / (exp(2 * abs(x)) + 1);
+  return select(abs(x) > 1, select(x < 0, -size, size), tanh(x));
+}
+
+Values replace(Node node, Values operands) {
+  if (node.prim == Prim::While || node.prim == Prim::Kernel) {
+    for (FunctionPtr& region : node.regions) region = in_cpu_forms(*region);
+  }
+  if (node.prim == Prim::Tanh && operands[0].dtype() == DType::Float) return {hyperbolic_tangent(operands[0])};
+  if ((node.prim == Prim::Dot || node.prim == Prim::Convolution) && is_inexact(node.dtype)) {
+    // On some processors it keeps narrow operands for a library, which then refuses some layouts.
+    for (Value& x : operands) x = x.to(node.dtype);
+    const Value sum = node.prim == Prim::Dot ? summed_in_blocks(node, operands[0], operands[1]) : Value();
+    if (sum.defined()) return {sum};
+  }
+  return Builder::current().emit(std::move(node), operands);
+}
+
+}  // namespace
+
+FunctionPtr in_cpu_forms(const Function& function) { return rewrite(function, replace); }
+
+}  // namespace torchtpu::ir

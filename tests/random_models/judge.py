@@ -1,0 +1,120 @@
+"""Holds the device's results to the CPU's: in the same dtype for NaN and infinity, and in float64 for the error."""
+
+import contextlib
+import functools
+
+import torch
+from torch.testing._comparison import default_tolerances
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# Ops with one right result to the last bit, or that round nothing. A rival never changes them, so what fusion does
+# between them has no excuse.
+EXACT = {"add", "sub", "rsub", "mul", "div", "neg", "abs", "sgn", "sqrt", "reciprocal", "maximum", "amax", "amin"}
+EXACT |= {"relu", "threshold_backward", "clamp", "where", "masked_fill", "cat", "clone", "_to_copy", "slice_backward"}
+EXACT |= {"max_pool2d_with_indices", "scalar_tensor", "_unsafe_view", "zeros", "new_zeros", "new_empty_strided"}
+
+RIVALS = 8
+
+
+class Rival(TorchDispatchMode):
+    """Another right implementation on the CPU: it rounds each inexact op differently.
+
+    Rival 0 computes an op in float64. The others add noise to that: a few units in the last place, and as much as the
+    CPU's own kernel has erred where terms cancel. Odd ones take a sum that overflows for NaN, as in another order.
+    """
+
+    def __init__(self, number):
+        super().__init__()
+        self.number, self.noise = number, torch.Generator().manual_seed(number)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        plain = op(*args, **kwargs)
+        is_inexact = not (op.is_view or op._schema.is_mutable or op.overloadpacket.__name__ in EXACT)
+        if not is_inexact or not any(map(_is_float, tree_leaves((args, kwargs)))):
+            return plain
+        widen = functools.partial(tree_map_only, _is_float, torch.Tensor.double)
+        exact = op(*widen(args), **{name: torch.float64 if name == "dtype" else widen(x) for name, x in kwargs.items()})
+        for ours, better in zip(tree_leaves(plain), tree_leaves(exact), strict=True):
+            if _is_float(ours):
+                ours.copy_(self.rounded(ours, better, sums=torch.Tag.pointwise not in op.tags))
+        return plain
+
+    def rounded(self, plain, exact, sums):
+        if self.number == 0:
+            return exact
+        error = (plain - exact).abs().nan_to_num(0, 0)
+        if plain.dim() and sums:
+            error = torch.maximum(error, error.mean(-1, keepdim=True))
+        size = error + 2 * torch.finfo(torch.float32).eps * exact.abs().nan_to_num(0, 0)
+        noisy = exact + size * torch.randn(plain.shape, generator=self.noise)
+        overflows = exact.to(plain.dtype).isinf()
+        return noisy.masked_fill(overflows & (sums and self.number % 2 == 1), torch.nan)
+
+
+def _is_float(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+@contextlib.contextmanager
+def flushing_denormals():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The flag belongs to a thread.
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+
+
+def kinds(x):
+    """0 for a finite number, 1 and -1 for the infinities, 2 for NaN."""
+    return x.isposinf().int() - x.isneginf().int() + 2 * x.isnan().int()
+
+
+def complaint(ours, references, exact):
+    """What is wrong with `ours`, if it is not as good as the `references`. The first is the CPU's."""
+    theirs = torch.stack(references)
+    is_decided = (kinds(theirs) == kinds(theirs[0])).all(0)
+    if (unlike := is_decided & (kinds(ours) != kinds(theirs[0]))).any():
+        return f"{unlike.sum()} of {ours.numel()} are like {ours[unlike][0]} for {theirs[0][unlike][0]}"
+    finite = is_decided & ours.isfinite()
+    if not finite.any():
+        return None
+    # Where only float64 overflows or makes a NaN, it is no yardstick.
+    exact = torch.where(exact.isfinite(), exact, theirs[0].double())[finite]
+    relative, absolute = default_tolerances(ours)
+    bound = 4 * (theirs[:, finite] - exact).abs().max() + absolute + relative * exact.abs().max()
+    error = (ours[finite] - exact).abs().max()
+    return f"an error of {error:.3g}, beyond {bound:.3g}" if error > bound else None
+
+
+class Judge:
+    def __init__(self, model):
+        self.model = model
+        self.expected = self._run()
+
+    def _run(self, dtype=None, mode=None):
+        with flushing_denormals(), mode or contextlib.nullcontext():
+            return self.model.run("cpu", dtype)
+
+    @functools.cached_property
+    def exact(self):
+        return self._run(torch.float64)
+
+    @functools.cached_property
+    def rivals(self):
+        return [self._run(mode=Rival(number)) for number in range(RIVALS)]
+
+    def verdict(self, name, ours):
+        """The first measure that `ours` meets. Raises if there is none."""
+        theirs = self.expected[name]
+        if torch.isclose(ours, theirs, *default_tolerances(ours), equal_nan=True).all():
+            return "default tolerance"
+        if not complaint(ours, [theirs], self.exact[name]):
+            return "second tolerance"
+        fault = complaint(ours, [theirs, *(rival[name] for rival in self.rivals)], self.exact[name])
+        assert not fault, f"{name}: {fault}"
+        return "ill-conditioned"
