@@ -1,5 +1,6 @@
 // Activation functions, softmax, and their gradients.
 #include "lower/common.h"
+#include "lower/special.h"
 
 namespace torchtpu::lower {
 namespace {
@@ -13,15 +14,15 @@ constexpr double kGeluCubic = 0.044715;
 Value gelu_tanh(Value x) { return tanh(kGeluScale * (x + kGeluCubic * x * x * x)); }
 
 Value gelu(Value x, const std::string& approximate) {
-  return 0.5 * x * (1 + (approximate == "tanh" ? gelu_tanh(x) : erf(x * (1 / sqrt2))));
+  return 0.5 * x * (1 + (approximate == "tanh" ? gelu_tanh(x) : error_function(x * (1 / sqrt2))));
 }
 
 Value gelu_backward(Value grad, Value x, const std::string& approximate) {
   if (approximate != "tanh") {
-    return grad * (0.5 * (1 + erf(x * (1 / sqrt2))) + x * exp(-0.5 * x * x) * (inv_sqrtpi / sqrt2));
+    return grad * (0.5 * (1 + error_function(x * (1 / sqrt2))) + x * exp(-0.5 * x * x) * (inv_sqrtpi / sqrt2));
   }
   const Value t = gelu_tanh(x);
-  return grad * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * kGeluScale * (1 + 3 * kGeluCubic * x * x));
+  return grad * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * kGeluScale * (1 + 3 * kGeluCubic * (x * x)));
 }
 
 Value softplus(Value x, Value beta, Value threshold) {

@@ -22,6 +22,24 @@ Value logarithm(Value x) {
   return is_complex(x.dtype()) ? result : select(pow(Base, round(result)) == x, round(result), result);
 }
 
+// XLA adds log(1/2) to the argument, and that sum's rounding costs a large one its last digits.
+Value half_exp(Value x) {
+  const Value root = exp(0.5 * x);
+  return 0.5 * root * root;
+}
+
+Value hyperbolic_cosine(Value x) {
+  if (is_complex(x.dtype())) return cosh(x);
+  const Value rising = half_exp(abs(x));
+  return rising + 0.25 / rising;
+}
+
+Value hyperbolic_sine(Value x) {
+  if (is_complex(x.dtype())) return sinh(x);
+  const Value rising = half_exp(abs(x));
+  return select(abs(x) > 1, copy_sign(rising - 0.25 / rising, x), sinh(x));
+}
+
 Value angle(Value x) {
   return is_complex(x.dtype()) ? atan2(imag(x), real(x)) : select(is_nan(x), x, (x < 0).to(x.dtype()) * pi);
 }
@@ -49,8 +67,8 @@ const Family kFamily{[] {
   pointwise("acos", ir::acos);
   pointwise("atan", ir::atan);
   pointwise("atan2", [](Value y, Value x) { return atan2(y, x); });
-  pointwise("sinh", ir::sinh);
-  pointwise("cosh", ir::cosh);
+  pointwise("sinh", hyperbolic_sine);
+  pointwise("cosh", hyperbolic_cosine);
   pointwise("tanh", ir::tanh);
   pointwise("asinh", ir::asinh);
   pointwise("acosh", ir::acosh);

@@ -1,7 +1,17 @@
 // Special functions.
+#include "lower/special.h"
+
 #include "lower/common.h"
 
 namespace torchtpu::lower {
+
+// XLA's float32 expansion, which any backend may use, clamps its argument and so stays just short of 1. GELU would
+// multiply what is left by a large number.
+Value error_function(Value x) {
+  constexpr double kRoundsToOne = 3.9192;
+  return x.dtype() == DType::Float ? select(x > kRoundsToOne, 1, select(x < -kRoundsToOne, -1, erf(x))) : erf(x);
+}
+
 namespace {
 
 using std::numbers::pi;
@@ -14,20 +24,29 @@ Value series(Value x, int terms, double (*ratio)(double)) {
   return total;
 }
 
+// For q > 0. XLA's expansion breaks down once a term leaves the type's range, and there the leading ones are enough.
+Value positive_zeta(Value s, Value q) {
+  const Value sum = zeta(s, q);
+  const Value far = pow(q, 1 - s) / (s - 1) + 0.5 * pow(q, -s);
+  return select((q == kInfinity) | is_nan(s), kNan, select(q > 1e8, far, select(is_nan(sum), pow(q, -s), sum)));
+}
+
 // XLA's zeta sums only a few terms directly, which is not enough to pass the negative ones, so reflect those.
 Value hurwitz_zeta(Value s, Value q) {
-  const Value fraction = q - floor(q);
+  const Value positive_terms = positive_zeta(s, select(q > 0, q, q - floor(q)));
   const Value negative_terms =
-      select(s % 2 == 0, constant(s.dtype(), 1), -1) * (zeta(s, 1 - fraction) - zeta(s, 1 - q));
+      select(s % 2 == 0, constant(s.dtype(), 1), -1) * (positive_zeta(s, ceil(q) - q) - positive_zeta(s, 1 - q));
   const Value below_zero =
-      select(fraction == 0, kInfinity, select(s == floor(s), zeta(s, fraction) + negative_terms, kNan));
-  return select(s == 1, kInfinity, select(s < 1, kNan, select(q <= 0, below_zero, zeta(s, q))));
+      select(q == floor(q), kInfinity, select(s == floor(s), positive_terms + negative_terms, kNan));
+  return select(s == 1, kInfinity, select(s < 1, kNan, select(q <= 0, below_zero, positive_terms)));
 }
 
 Value digamma_with_poles(Value x) { return select(x == 0, copy_sign(constant(x.dtype(), kInfinity), -x), digamma(x)); }
 
 Value polygamma(int64_t order, Value x) {
   if (order == 0) return digamma_with_poles(x);
+  if (order == 1)
+    return select(x == kInfinity, 0, select(x == -kInfinity, kNan, hurwitz_zeta(constant(x.dtype(), 2), x)));
   const double factorial = std::tgamma(order + 1);
   return (order % 2 == 1 ? factorial : -factorial) * hurwitz_zeta(constant(x.dtype(), order + 1), x);
 }
@@ -35,7 +54,8 @@ Value polygamma(int64_t order, Value x) {
 Value bessel_i0e(Value x) {
   x = abs(x);
   const Value near = exp(-x) * series(x * x, 45, [](double k) { return 1 / (4 * k * k); });
-  const Value far = rsqrt(2 * pi * x) * series(1 / x, 20, [](double k) { return (2 * k - 1) * (2 * k - 1) / (8 * k); });
+  const Value far = rsqrt(x) * (1 / std::sqrt(2 * pi)) *
+                    series(1 / x, 20, [](double k) { return (2 * k - 1) * (2 * k - 1) / (8 * k); });
   return select(x < 18, near, far);
 }
 
@@ -65,12 +85,13 @@ Value inverse_erf(Value x) {
 }
 
 const Family kFamily{[] {
-  pointwise("erf", ir::erf);
+  pointwise("erf", error_function);
   pointwise("erfc", ir::erfc);
   pointwise("erfinv", inverse_erf);
   pointwise("special_erfcx", erfcx);
   pointwise("special_ndtri", normal_quantile);
-  pointwise("lgamma", ir::lgamma);
+  // XLA's series misses the two zeros, which are the logarithms of 0! and 1!.
+  pointwise("lgamma", [](Value x) { return select((x == 1) | (x == 2), 0, lgamma(x)); });
   pointwise("digamma", digamma_with_poles);
   pointwise("polygamma", polygamma);
   pointwise("special_zeta", hurwitz_zeta);

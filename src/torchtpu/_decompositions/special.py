@@ -1,12 +1,15 @@
 """Special functions that PyTorch has no decomposition for."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from torchtpu._decompositions.table import aten, decomposes, expect, implement, positions, repeat, wide
+
+_EULER = 0.5772156649015329
 
 # Gives the polynomial of degree k + 1 from x, k, and those of degrees k and k - 1.
 Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -50,7 +53,12 @@ def _bessel_k(order: int, scaled: bool, x: Tensor) -> Tensor:
     step = 2 * (25 / x).sqrt().asinh() / points
     t = (positions(points, x).to(x.dtype) + 0.5) * step[..., None]
     integral = ((-2 * x[..., None] * (t / 2).sinh() ** 2).exp() * (order * t).cosh()).sum(-1) * step
-    return torch.where(x == 0, torch.inf, torch.where(x == torch.inf, 0, integral if scaled else integral * (-x).exp()))
+    # At both ends the integrand leaves the type's range, and there the leading term is exact.
+    precision = torch.finfo(x.dtype).eps
+    near = 1 / x.abs() if order else math.log(2) - _EULER - x.log()
+    integral = torch.where(x < precision**0.5 / 8, near * x.exp(), integral)
+    integral = torch.where(x > 1 / precision, math.sqrt(math.pi / 2) * x.rsqrt(), integral)
+    return torch.where(x < 0, torch.nan, integral if scaled else integral * (-x).exp())
 
 
 for _order in (0, 1):
