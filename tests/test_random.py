@@ -117,3 +117,63 @@ def test_samples_follow_their_distribution(name):
     distance = abs(counts.cumsum(0).numpy() / COUNT - distribution.cdf(values.numpy())).max()
     assert distance < 2.23 / COUNT**0.5
     assert name in CONTINUOUS or distribution.pmf(values.numpy()).min() > 0
+
+
+HALVES = [torch.bfloat16, torch.float16]
+IN_HALF_PRECISION = {
+    "rand": torch.rand_like,
+    "uniform": lambda x: x.uniform_(-0.044, 0.044),
+    "narrow uniform": lambda x: x.uniform_(1.001, 1.02),
+    "normal": lambda x: x.normal_(0.1, 0.02),
+    "normal of tensors": lambda x: torch.normal(x, x + 1),
+    "truncated normal": lambda x: torch.nn.init.trunc_normal_(x, std=0.02),
+    "exponential": lambda x: x.exponential_(3),
+    "log normal": lambda x: x.log_normal_(0.1, 0.5),
+    "cauchy": lambda x: x.cauchy_(0.1, 0.01),
+    "geometric": lambda x: x.geometric_(0.003),
+    "bernoulli": lambda x: (x + 0.001).bernoulli(),
+    "integers": lambda x: x.random_(),
+    "rounded integers": lambda x: x.random_(-4992, -4700),
+    "poisson": lambda x: torch.poisson(x + 4000).clamp(3850, 4150),  # Its rarest counts come and go.
+    "multinomial": lambda x: (x[:3000] + 1).multinomial(COUNT, True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.* is out of bounds")
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("name", IN_HALF_PRECISION)
+def test_samplers_in_half_precision_draw_as_the_cpus_do(name, dtype):
+    ours, theirs = (IN_HALF_PRECISION[name](filled(0, dtype).to(device)).cpu().double() for device in ("tpu", "cpu"))
+    assert stats.ks_2samp(ours, theirs, method="asymp").pvalue > 1e-4
+    assert len(ours.unique()) == pytest.approx(len(theirs.unique()), rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.* is out of bounds")
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [
+        (torch.bfloat16, 0, 1000),
+        (torch.bfloat16, -1003, -900),
+        (torch.float16, 65000, 65504),
+        (torch.float32, 2**26 + 1, 2**26 + 64),
+    ],
+)
+def test_rounding_takes_no_integer_out_of_its_range(dtype, low, high):
+    ours, theirs = (filled(0, dtype).to(device).random_(low, high).cpu().long().unique() for device in ("tpu", "cpu"))
+    assert ours.tolist() == [n for n in theirs.tolist() if low <= n < high]  # The CPU can fall below `low`.
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: x.uniform_(0, 1e5),
+        lambda x: x.uniform_(-6e4, 6e4),
+        lambda x: x.random_(0, 70_000),
+        lambda x: x.random_(4099, 4100),
+        lambda x: torch.randperm(2050, dtype=x.dtype, device=x.device),
+    ],
+)
+@pytest.mark.parametrize("device", ["cpu", "tpu"])
+def test_bounds_that_float16_cannot_hold_are_refused(draw, device):
+    with pytest.raises(RuntimeError):
+        draw(torch.empty(3, dtype=torch.float16, device=device)).cpu()

@@ -16,6 +16,11 @@ int64_t precision_bits(DType dtype) {
   }
 }
 
+double greatest_finite(DType dtype) {
+  const int greatest_exponent = dtype == DType::Double ? 1023 : dtype == DType::Half ? 15 : 127;
+  return std::ldexp(2 - std::ldexp(1.0, static_cast<int>(1 - precision_bits(dtype))), greatest_exponent);
+}
+
 // Philox4x32-10. XLA's own interleaves the four words through an array that a TPU pads 32 times, and nothing fuses
 // with it. Here each element runs the rounds for itself.
 std::array<Value, 4> philox(std::array<Value, 4> counter, Value seed) {
@@ -86,16 +91,19 @@ Value by_parts(Tensor x, const std::function<Value(const Type&)>& draw) {
 }
 
 Value uniform(Tensor x, Tensor from, Tensor to, Ignored /*generator*/) {
-  Context::current().require({from, to}, [](Numbers n) {
-    TORCH_CHECK(n[0].toDouble() <= n[1].toDouble(), "uniform(): expected from <= to, got ", n[0].toDouble(), " and ",
-                n[1].toDouble());
+  Context::current().require({from, to}, [most = greatest_finite(c10::toRealValueType(x.dtype()))](Numbers n) {
+    const double low = n[0].toDouble(), high = n[1].toDouble();
+    TORCH_CHECK(low <= high, "uniform(): expected from <= to, got ", low, " and ", high);
+    TORCH_CHECK(std::max({-low, high, high - low}) <= most, "uniform(): expected bounds and a width of at most ", most,
+                ", got ", low, " and ", high);
   });
   Random random;
   return by_parts(x, [&](const Type& type) {
-    const Value unit = random.uniform(type);
-    const Value low = from.checked(type.dtype), high = to.checked(type.dtype);
-    const Value drawn = (low.to(unit.dtype()) + unit * (high.to(unit.dtype()) - low.to(unit.dtype()))).to(type.dtype);
-    return select(drawn >= high, low, drawn);  // Rounding must not reach the open end.
+    // A narrow float is a float32 draw, rounded. With only its own digits, most values near 0 would never come.
+    const DType wide = wide_type(type.dtype);
+    const Value low = from.as(wide), high = to.as(wide);
+    const Value drawn = (low + random.uniform({wide, type.shape}) * (high - low)).to(type.dtype);
+    return select(drawn >= high.to(type.dtype), low.to(type.dtype), drawn);  // Rounding must not reach the open end.
   });
 }
 
@@ -129,18 +137,32 @@ Value integers(Tensor x, Value low, Value last) {
   return (low + bitcast(select(choices == 0, bits, bits % choices), DType::Long)).to(x.dtype());
 }
 
+// Moves a bound inwards where rounding to `dtype` would carry a draw across it.
+std::pair<Value, Value> within_rounding(Value low, Value end, DType dtype) {
+  const Value first = low.to(dtype), last = (end - 1).to(dtype);
+  const auto beside = [&](Value x, double side) { return next_after(x, constant(dtype, side)).to(DType::Long); };
+  low = select(first.to(DType::Long) < low, beside(first, kInfinity), low);
+  end = select(last.to(DType::Long) >= end, beside(last, -kInfinity), end);
+  check_all(low < end, "expected 'from' to be less than 'to' once both are rounded to the tensor's dtype");
+  return {low, end};
+}
+
 Value integers_between(Tensor x, Tensor from, Tensor to, Ignored /*generator*/) {
   const Value low = from.defined() ? from.as(DType::Long) : constant(DType::Long, 0);
   if (to.defined()) {
     Context::current().require(from.defined() ? Tensors{from, to} : Tensors{to}, [dtype = x.dtype()](Numbers n) {
       const int64_t first = n.size() > 1 ? n[0].toLong() : 0, end = n.back().toLong();
       TORCH_CHECK(first < end, "random(): expected 'from' to be less than 'to', got ", first, " and ", end);
-      const bool fits = !is_integer(dtype) || dtype == DType::UInt64 ||
-                        (first >= lowest(dtype).toLong() && end - 1 <= highest(dtype).toLong());
+      const bool fits = is_float(dtype) ? std::max(-n[0].toDouble(), n.back().toDouble() - 1) <= greatest_finite(dtype)
+                                        : !is_integer(dtype) || dtype == DType::UInt64 ||
+                                              (first >= lowest(dtype).toLong() && end - 1 <= highest(dtype).toLong());
       TORCH_CHECK(fits && (dtype != DType::Bool || (first >= 0 && end <= 2)), "random(): expected a range that ", dtype,
                   " can hold, got [", first, ", ", end, ")");
     });
-    return integers(x, low, to.as(DType::Long) - 1);
+    // A TPU has no float64 bit pattern to step through, and that type holds every integer up to 2^53.
+    if (wide_type(x.dtype()) != DType::Float) return integers(x, low, to.as(DType::Long) - 1);
+    const auto [first, end] = within_rounding(low, to.as(DType::Long), x.dtype());
+    return integers(x, first, end - 1);
   }
   const Scalar last = is_float(x.dtype()) ? Scalar(int64_t{1} << precision_bits(x.dtype())) : highest(x.dtype());
   return integers(x, low, constant(DType::Long, last));
@@ -157,6 +179,9 @@ Value exponential_noise(Tensor x) {
 Value permutation(int64_t length, Ignored /*generator*/, Tensor out) {
   TORCH_CHECK(length >= 0, "expected a length of at least 0, got ", length);
   if (length > 0) check_fits(length - 1, out.dtype());
+  const bool is_exact = !is_float(out.dtype()) || out.dtype() == DType::BFloat16 ||  // The CPU lets this one round.
+                        length - 1 <= int64_t{1} << precision_bits(out.dtype());
+  TORCH_CHECK(is_exact, "expected a length whose integers ", out.dtype(), " can tell apart, got ", length);
   const Value keys = Random().bits({DType::UInt64, {length}});
   return sort({keys, positions(length)}, 0, [](Value a, Value b) { return a < b; })[1].to(out.dtype());
 }
