@@ -22,13 +22,39 @@ Value weighted(Value x, const Taps& taps, int64_t dim) {
 
 DType weight_type(DType dtype) { return c10::toRealValueType(dtype) == DType::Double ? DType::Double : DType::Float; }
 
-Value resample(Value x, const Dims& shape, int64_t count, const Filter& filter, bool as_bytes = false) {
+Value resample(Value x, const Dims& shape, int64_t count, const Filter& filter) {
   for (int64_t axis = count - 1; axis >= 0; --axis) {
     const int64_t dim = x.rank() - count + axis;
     const Taps taps = filter(axis, x.size(dim), shape[dim], weight_type(x.dtype()));
     x = weighted(take_rows(x, dim, taps.index), taps, dim);
     x = x.size(dim + 1) == 1 ? pick(x, dim + 1, 0) : sum(x, {dim + 1});
-    if (as_bytes) x = clamp(floor(x + 0.5), 0, 255);  // The CPU rounds an image after each pass.
+  }
+  return x;
+}
+
+// The CPU resizes an image of bytes in fixed point, with weights of 16 bits, and rounds after each pass.
+Value resample_bytes(Value x, const Dims& shape, int64_t count, const Filter& filter) {
+  for (int64_t axis = count - 1; axis >= 0; --axis) {
+    const int64_t dim = x.rank() - count + axis;
+    if (x.size(dim) == shape[dim]) continue;
+    Taps taps = filter(axis, x.size(dim), shape[dim], DType::Double);
+    Value running = taps.weight;
+    if (!taps.used.defined()) {
+      // Taps that were clamped to one border pixel are added up before they are rounded. The last holds their sum.
+      const Dims pairs = join(taps.index.shape(), {taps.index.size(1)});
+      const Value shares = spread(taps.index, pairs, {1}) == spread(taps.index, pairs, {2});
+      const Value is_later = positions(pairs, 2) > positions(pairs, 1);
+      running = sum(select(shares & ~is_later, spread(taps.weight, pairs, {1}), 0), {2});
+      taps.used = ~any(shares & is_later, {2});
+    }
+    const auto fixed = [](Value weight, Value bits) {
+      const Value scaled = weight * (1 << bits).to(DType::Double);
+      return select(scaled < 0, scaled - 0.5, scaled + 0.5).to(DType::Long);
+    };
+    const Value bits = sum((fixed(amax(running, {0, 1}), positions(22) + 1) < 1 << 15).to(DType::Int), {0});
+    taps.weight = fixed(running, bits);
+    const Value total = sum(weighted(take_rows(x, dim, taps.index).to(DType::Int), taps, dim), {dim + 1});
+    x = clamp(shift_right_arithmetic(total + (1 << (bits - 1)), bits), 0, 255).to(DType::Byte);
   }
   return x;
 }
@@ -105,7 +131,8 @@ Value interpolate(Tensor x, Ignored /*output_size*/, bool align_corners, Scales.
   const Filter filter = interpolation(M, align_corners, {scales...});
   if (x.dtype() != DType::Byte) expect_float(x);
   if (M <= Mode::NearestExact) return resample(x.value(), expected().sizes, sizeof...(scales), filter);
-  return resample(x.as(weight_type(x.dtype())), expected().sizes, sizeof...(scales), filter, x.dtype() == DType::Byte);
+  if (x.dtype() == DType::Byte) return resample_bytes(x.value(), expected().sizes, sizeof...(scales), filter);
+  return resample(x.wide(), expected().sizes, sizeof...(scales), filter);
 }
 
 template <Mode M, class... Scales>
@@ -161,14 +188,16 @@ Output adaptive_average_backward(Value grad, Tensor x) {
 Outputs adaptive_max(Tensor x, const Dims& sizes) {
   expect_float(x);
   const Dims dims = range(x.rank() - std::ssize(sizes), x.rank());
-  Values best{x.value(), plane_positions(x.shape(), dims)};
+  // Of equal numbers the CPU takes the first, and of several NaN the last.
+  const Value places = plane_positions(x.shape(), dims);
+  Values best{x.value(), select(is_nan(x.value()), -places, places)};
   const Values initial{constant(x.dtype(), -kInfinity), constant(best[1].dtype(), highest(best[1].dtype()))};
   for (const int64_t dim : dims) {
     const Value index = adaptive_taps(0, x.size(dim), expected().sizes[dim], DType::Float).index;
     best =
         reduce({take_rows(best[0], dim, index), take_rows(best[1], dim, index)}, initial, {dim + 1}, extreme_of(true));
   }
-  return {best[0], best[1]};
+  return {best[0], abs(best[1])};
 }
 
 template <bool Reflect>

@@ -6,6 +6,7 @@ from torch._ops import OpOverload
 
 from torchtpu import _C
 from torchtpu._decompositions import (  # noqa: F401  (each fills the table)
+    copies,
     distances,
     distributions,
     dynamic,

@@ -1,13 +1,29 @@
 """Pairwise distances."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, pull_back
+from torchtpu._decompositions.table import aten, decomposes, expect, positions
 
 
 def _distances(a: Tensor, b: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], p, dim=-1)
+
+
+def _pulled(grad: Tensor, a: Tensor, b: Tensor, p: float, distance: Tensor) -> Tensor:
+    """The gradient of `a`. Unlike in a norm, each of several greatest differences gets all of it."""
+    difference, distance = a[..., :, None, :] - b[..., None, :, :], distance[..., None]
+    if p == 1:
+        slope = torch.where(difference.isnan(), difference, difference.sign())
+    elif p == math.inf:
+        slope = difference.sign() * (1 - (difference.abs() - distance).abs().ceil().clamp(max=1))
+    else:
+        ratio = difference / distance
+        slope = ratio if p == 2 else ratio.sign() * ratio.abs() ** (p - 1)
+        slope = torch.where((distance == 0) | ((difference == 0) & (p < 1)), 0, slope)
+    return (grad[..., None] * slope).sum(-2).contiguous()
 
 
 def _expect_points(name: str, p: float, *points: Tensor) -> None:
@@ -23,11 +39,11 @@ def cdist(a: Tensor, b: Tensor, p: float, _compute_mode: int | None) -> Tensor:
 
 
 @decomposes(aten._cdist_backward.default)
-def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, _distance: Tensor) -> Tensor:
+def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distance: Tensor) -> Tensor:
     a = a.expand(*grad.shape[:-2], *a.shape[-2:])
     if p == 0 or a.numel() == 0:
         return a.new_zeros(a.shape)
-    return pull_back(lambda x: _distances(x, b, p), [a], grad)[0].contiguous()
+    return _pulled(grad, a, b, p, distance)
 
 
 @decomposes(aten._pdist_forward.default)
@@ -38,7 +54,12 @@ def pdist(x: Tensor, p: float) -> Tensor:
 
 
 @decomposes(aten._pdist_backward.default)
-def pdist_backward(grad: Tensor, x: Tensor, p: float, _distance: Tensor) -> Tensor:
-    if p == 0 or x.numel() == 0:
+def pdist_backward(grad: Tensor, x: Tensor, p: float, distance: Tensor) -> Tensor:
+    if p == 0 or x.numel() == 0 or len(x) == 1:
         return torch.zeros_like(x)
-    return pull_back(lambda points: pdist(points, p), [x], grad)[0].contiguous()
+    # Each point against every other: row i lists them without i itself.
+    rows, others = positions(len(x), x)[:, None], positions(len(x) - 1, x)
+    others = others + (others >= rows)
+    first, second = torch.minimum(rows, others), torch.maximum(rows, others)
+    pair = (first * (2 * len(x) - first - 3) >> 1) + second - 1
+    return _pulled(grad[pair][:, None], x[:, None], x[others], p, distance[pair][:, None])[:, 0]

@@ -1,5 +1,7 @@
 """torch.linalg, from XLA's Cholesky, QR, eigendecomposition and triangular solve, and an LU of our own."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -227,10 +229,20 @@ def matrix_exp(a: Tensor) -> Tensor:
     return repeat(halvings.max().long(), square, [result], [halvings])[0].to(a.dtype)
 
 
+def _householder_qr(a: Tensor) -> tuple[Tensor, Tensor]:
+    """XLA sums squares, which must neither overflow nor vanish. Scaling a column changes only that column of R."""
+    if a.numel() == 0 or not (a.is_floating_point() or a.is_complex()):
+        return own.householder_qr(a)
+    greatest = a.abs().amax(-2, keepdim=True)
+    scale = torch.where(greatest > 0, greatest.log2().ceil().clamp(max=math.log2(torch.finfo(a.dtype).max) // 1 - 2), 0)
+    reflectors, scales = own.householder_qr(a * (-scale).exp2())
+    return reflectors.tril(-1) + reflectors.triu() * scale.exp2(), scales
+
+
 @decomposes(aten.geqrf.default)
 def geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
     _expect_matrices("geqrf", a)
-    reflectors, scales = own.householder_qr(a)
+    reflectors, scales = _householder_qr(a)
     return _column_major(reflectors), scales
 
 
@@ -274,7 +286,7 @@ def ormqr(reflectors: Tensor, scales: Tensor, other: Tensor, left: bool, transpo
 
 @decomposes(aten.linalg_qr.default)
 def qr(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-    reflectors, scales = own.householder_qr(a)
+    reflectors, scales = _householder_qr(a)
     columns = a.size(-2) if mode == "complete" else scales.size(-1)
     return a.new_empty(0) if mode == "r" else _orthogonal(reflectors, scales, columns), reflectors[
         ..., :columns, :

@@ -1,15 +1,17 @@
-"""CTC, and the gradients of the margin losses."""
+"""CTC, the margin losses, and the gradient of the smooth L1 loss."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import decomposition_table
 
-from torchtpu._decompositions.table import at, aten, decomposes, expect, positions, pull_back, put_at, repeat
+from torchtpu._decompositions.table import at, aten, decomposes, expect, positions, pull_back, put_at, repeat, wide
 
 Lengths = list[int] | Tensor
+
+_NONE, _MEAN, _SUM = range(3)
 
 
 class _Lattice:
@@ -109,28 +111,75 @@ def ctc_loss_backward(
 ) -> Tensor:
     lattice = _Lattice(log_probs, targets, times, lengths, blank)
     through = alpha.transpose(0, 1) + lattice.sweep(backwards=True) + loss[:, None] - lattice.scores
-    occupancy = torch.zeros_like(log_probs).scatter_add(2, lattice.labels.expand_as(through), through.exp())
+    # What no path visits: 0, or NaN as on the CPU if the class or the whole target is impossible.
+    unvisited = (loss[:, None] - log_probs - math.inf).exp()
+    occupancy = unvisited.scatter_add(2, lattice.labels.expand_as(through), through.exp())
     counted = positions(len(log_probs), grad)[:, None, None] < lattice.times
     if zero_infinity:
         counted = counted & (loss != math.inf)[:, None]
     return torch.where(counted, (log_probs.exp() - occupancy) * grad[:, None], 0).contiguous()
 
 
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _hinge(excess: Tensor, counted: Tensor) -> Tensor:
+    """As on the CPU, only an excess above 0 counts: NaN does not, and 0 has no gradient."""
+    return torch.where(counted & (excess > 0), excess, 0)
+
+
+def _expect_scores(name: str, x: Tensor, target: Tensor) -> None:
+    expect(x.dim() <= 2 and x.shape[-1:] != (0,), f"{name}(): expected 1 or 2 dimensions with classes, got {x.shape}")
+    expect(x.is_floating_point(), f"{name}(): expected a floating-point input, got {x.dtype}", NotImplementedError)
+    expect(target.dtype == torch.long, f"{name}(): expected int64 targets, got {target.dtype}")
+
+
+@decomposes(aten.multi_margin_loss.default)
+def multi_margin(x: Tensor, target: Tensor, p: float, margin: float, weight: Tensor | None, reduction: int) -> Tensor:
+    _expect_scores("multi_margin_loss", x, target)
+    scores = torch.atleast_2d(wide(x))
+    samples, classes = scores.shape
+    expect(p in (1, 2), f"multi_margin_loss(): expected p to be 1 or 2, got {p}")
+    fits = target.dim() <= 1 and target.numel() == samples
+    expect(fits, f"multi_margin_loss(): expected {samples} targets, got shape {target.shape}")
+    labels = target.reshape(samples, 1)
+    terms = _hinge(margin - scores.gather(1, labels) + scores, positions(classes, x) != labels) ** p
+    if weight is not None:
+        fits = weight.dim() <= 1 and weight.numel() == classes
+        expect(fits, f"multi_margin_loss(): expected {classes} weights, got shape {weight.shape}")
+        terms = terms * torch.where(terms > 0, weight.reshape(classes)[labels], 0)
+    return _reduced(terms.mean(1).reshape(target.shape), reduction).to(x.dtype)
+
+
 @decomposes(aten.multi_margin_loss_backward.default)
-def multi_margin_backward(grad: Tensor, x: Tensor, *settings: object) -> Tensor:
-    forward = decomposition_table[aten.multi_margin_loss.default]
-    return pull_back(lambda scores: forward(scores, *settings), [x], grad)[0]
+def multi_margin_backward(grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    return pull_back(lambda scores: multi_margin(scores, *settings), [x], grad)[0]
 
 
 @decomposes(aten.multilabel_margin_loss_forward.default)
 def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    """PyTorch's decomposition checks no target, and gives an unbatched loss a dimension."""
-    loss, is_target = decomposition_table[aten.multilabel_margin_loss_forward.default](x, target, reduction)
-    classes = x.size(-1) if x.dim() else 1
-    torch._assert_async(((target >= -1) & (target < classes)).all(), f"expected targets in [-1, {classes})")
-    return loss if x.dim() > 1 else loss.reshape(()), is_target
+    _expect_scores("multilabel_margin_loss", x, target)
+    scores, labels = torch.atleast_2d(wide(x)), torch.atleast_2d(target)
+    fits = labels.shape == scores.shape and (target.dim() == 2) == (x.dim() == 2)
+    expect(fits, f"multilabel_margin_loss(): expected targets of shape {x.shape}, got {target.shape}")
+    classes = scores.size(1)
+    torch._assert_async(((labels >= -1) & (labels < classes)).all(), f"expected targets in [-1, {classes})")
+    is_listed = (labels < 0).cumsum(1) == 0  # A sample's labels end at its first -1.
+    is_target = (is_listed[..., None] & (labels[..., None] == positions(classes, x))).any(1)
+    excess = 1 - scores.gather(1, labels.clamp(min=0))[..., None] + scores[:, None]
+    losses = _hinge(excess, is_listed[..., None] & ~is_target[:, None]).sum((1, 2)) / classes
+    return _reduced(losses.reshape(x.shape[:-1]), reduction).to(x.dtype), is_target.to(x.dtype).reshape(target.shape)
 
 
 @decomposes(aten.multilabel_margin_loss_backward.default)
 def multilabel_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, _is_target: Tensor) -> Tensor:
     return pull_back(lambda scores: multilabel_margin(scores, target, reduction)[0], [x], grad)[0]
+
+
+@decomposes(aten.smooth_l1_loss_backward.default)
+def smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    """PyTorch's decomposition takes the sign of NaN, which is 0, and so hides it."""
+    miss = wide(x) - wide(target)
+    slope = torch.where(miss <= -beta, -1, torch.where(miss >= beta, 1, miss / beta))
+    return (slope * (wide(grad) / max(x.numel(), 1) if reduction == _MEAN else wide(grad))).to(x.dtype)
