@@ -5,6 +5,8 @@ import pytest
 import torch
 from chipless import HAS_LIBTPU, NO_LIBTPU
 
+from torchtpu import _C
+
 pytest.register_assert_rewrite("helpers")
 
 
@@ -22,6 +24,15 @@ def clean_device():
     yield
     torch.tpu.synchronize()
     assert torch.tpu.stats()["fallbacks"] == {}
+
+
+@pytest.fixture(autouse=True)
+def checked_memos(request):
+    """Each Function that a memo gives is built again, so any two calls that share a key but not a Function show."""
+    _C.set_checks_memos(not request.node.get_closest_marker("trusts_memos"))
+    yield
+    _C.set_checks_memos(False)
+    assert _C.take_memo_collisions() == []
 
 
 def pytest_addoption(parser):

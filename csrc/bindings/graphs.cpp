@@ -4,8 +4,8 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "bindings/python.h"
-#include "device/formula.h"
 #include "device/graph.h"
+#include "device/memo.h"
 #include "engine/names.h"
 #include "engine/trace.h"
 
@@ -81,7 +81,19 @@ class Graph {
 
   std::shared_ptr<const Variant> variant_for(const device::Arguments& arguments, const device::Signature& signature) {
     const auto known = variants_.find(signature.hash);
-    if (known != variants_.end() && !known->second->graph.is_stale()) return known->second;
+    if (known == variants_.end() || known->second->graph.is_stale()) {
+      const std::shared_ptr<const Variant> traced = trace(arguments, signature);
+      if (variants_.size() == kMostVariants) variants_.clear();
+      return variants_[signature.hash] = traced;
+    }
+    std::shared_ptr<const Variant> kept = known->second;
+    if (device::checks_memos)
+      device::check_hit("compiled graph", kept->graph.lowered,
+                        [&] { return trace(arguments, signature)->graph.lowered; });
+    return kept;
+  }
+
+  std::shared_ptr<const Variant> trace(const device::Arguments& arguments, const device::Signature& signature) const {
     const auto variant = std::make_shared<Variant>();
     const auto replay = [&](const std::vector<c10::IValue>& stack) {
       py::list stand_ins;
@@ -95,8 +107,7 @@ class Graph {
       return tensors;
     };
     variant->graph = device::trace_graph(replay, arguments, signature);
-    if (variants_.size() == kMostVariants) variants_.clear();
-    return variants_[signature.hash] = variant;
+    return variant;
   }
 
   py::function replay_;
@@ -119,7 +130,6 @@ void bind_graphs(py::module_& module) {
            torch::wrap_pybind_function([](Graph& graph, const py::list& given) { return graph.stablehlo(given); }))
       .def("run", torch::wrap_pybind_function([](Graph& graph, const py::list& given) { return graph.run(given); }));
   module.def("describe_next_ops", describe_next_ops);
-  module.def("set_replays_formulas", [](bool replays) { device::replays_formulas = replays; });
   module.def("forbid_tracing", torch::wrap_pybind_function(engine::Trace::forbid));
 }
 

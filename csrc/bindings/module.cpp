@@ -13,6 +13,7 @@
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/guard.h"
+#include "device/memo.h"
 #include "device/registration.h"
 #include "device/scope.h"
 #include "device/signature.h"
@@ -114,6 +115,8 @@ void bind_execution(py::module_& m) {
   m.def("targets_tpu", [] { return engine::targets_tpu.load(); });
   m.def("precision_in_force", [] { return static_cast<int>(device::current_precision()); });
   m.def("set_fallback_is_error", [](bool is_error) { device::fallback_is_error = is_error; });
+  m.def("set_checks_memos", [](bool checks) { device::checks_memos = checks; });
+  m.def("take_memo_collisions", device::take_collisions);
   m.def("begin_step", [](bool first) { for_each_queue([&](engine::Queue& queue) { queue.begin_step(first); }); });
   m.def("end_step", [] {
     ++counters.steps;

@@ -8,8 +8,8 @@
 #include "device/access.h"
 #include "device/call.h"
 #include "device/lowering.h"
+#include "device/memo.h"
 #include "device/scope.h"
-#include "engine/lru.h"
 
 namespace torchtpu::device {
 namespace {
@@ -150,8 +150,8 @@ bool ForeachKernel::run_as_one(torch::jit::Stack& stack) const {
   const Signature signature(whole_, arguments);
   if (is_in_place_ && !are_targets_apart(signature.operands, count)) return false;
 
-  static auto& memo = *new engine::Lru<lower::Lowered>(1 << 10);
-  const auto lowered = memo.find_or_make(signature.hash, [&] { return compose(arguments, signature.operands, count); });
+  static auto& memo = *new Memo<lower::Lowered>(1 << 10);
+  const auto lowered = memo.find_or_make(whole_.name.c_str(), signature.hash, [&] { return compose(given, count); });
   if (!lowered->function) return false;
   std::vector<at::Tensor> outputs = call_for_tensors(*lowered, signature, whole_.name.c_str());
   for (const size_t target : lowered->assigned)
@@ -161,8 +161,13 @@ bool ForeachKernel::run_as_one(torch::jit::Stack& stack) const {
   return true;
 }
 
-lower::Lowered ForeachKernel::compose(const Arguments& arguments, const Arguments& operands, size_t count) const {
-  Composition composition(operands);
+lower::Lowered ForeachKernel::compose(std::span<const c10::IValue> given, size_t count) const {
+  // Operands are told apart by their addresses, and the key does not say whether one list was given twice.
+  std::vector<c10::IValue> copies;
+  for (const c10::IValue& argument : given) copies.push_back(argument.isList() ? argument.toList().copy() : argument);
+  Arguments arguments;
+  for (const c10::IValue& copy : copies) arguments.push_back(&copy);
+  Composition composition(Signature(whole_, arguments).operands);
   for (size_t i = 0; i < count; ++i) {
     Arguments items;
     for (const c10::Argument& parameter : element_->op.schema().arguments()) {

@@ -1,6 +1,8 @@
 // The _foreach ops, which optimizers are made of. A pointwise one is a single call, however many tensors it has.
 #pragma once
 
+#include <span>
+
 #include "device/implementation.h"
 
 namespace torchtpu::device {
@@ -14,7 +16,7 @@ class ForeachKernel final : public c10::OperatorKernel {
 
  private:
   bool run_as_one(torch::jit::Stack& stack) const;
-  lower::Lowered compose(const Arguments& arguments, const Arguments& operands, size_t count) const;
+  lower::Lowered compose(std::span<const c10::IValue> given, size_t count) const;
 
   const Implementation* element_ = nullptr;
   lower::Rule rule_;

@@ -5,7 +5,7 @@
 #include "device/access.h"
 #include "device/decomposition.h"
 #include "device/expectation.h"
-#include "engine/lru.h"
+#include "device/memo.h"
 #include "ir/tpu_limits.h"
 
 namespace torchtpu::device {
@@ -77,7 +77,7 @@ lower::Lowered run_rule(const Implementation& implementation, const Arguments& a
                         lower::Expectation expectation) {
   try {
     lower::Context context(describe_operands(implementation, arguments, signature), std::move(expectation),
-                           signature.precision, signature.is_derived_by_autograd);
+                           signature.precision);
     const lower::Outputs outputs = implementation.rule->lower(describe_arguments(arguments, signature, context));
     return std::move(context).finish(outputs);
   } catch (const c10::Error& error) {
@@ -90,8 +90,8 @@ lower::Lowered run_rule(const Implementation& implementation, const Arguments& a
 
 std::shared_ptr<const Memoised> lowered_for(const Implementation& implementation, const Arguments& arguments,
                                             const Signature& signature) {
-  static auto& memo = *new engine::Lru<Memoised>(kMemoisedSignatures);
-  return memo.find_or_make(signature.hash, [&] {
+  static auto& memo = *new Memo<Memoised>(kMemoisedSignatures);
+  return memo.find_or_make(implementation.name.c_str(), signature.hash, [&] {
     lower::Expectation expectation = expectation_for(implementation, arguments);
     lower::Lowered lowered = implementation.rule
                                  ? run_rule(implementation, arguments, signature, std::move(expectation))

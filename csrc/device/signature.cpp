@@ -6,14 +6,27 @@
 #include <bit>
 
 #include "device/access.h"
-#include "device/formula.h"
 #include "device/guard.h"
 #include "engine/runtime.h"
+#include "ir/kernels.h"
 
 namespace torchtpu::device {
 namespace {
 
 enum class Kind : uint8_t { None, DeviceTensor, HostTensor, Data, Constant, List, Text };
+
+// The settings that a lowering or a decomposition may read, in one word.
+uint64_t settings(ir::Precision precision) {
+  return static_cast<uint64_t>(engine::targets_tpu.load(std::memory_order_relaxed)) << 24 |
+         static_cast<uint64_t>(ir::uses_kernels.load(std::memory_order_relaxed)) << 16 |
+         static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 | static_cast<uint64_t>(precision);
+}
+
+// Type promotion ranks a wrapped number below a tensor.
+uint64_t kind_of(Kind kind, const at::Tensor& tensor) {
+  return static_cast<uint64_t>(tensor.unsafeGetTensorImpl()->is_wrapped_number()) << 16 |
+         static_cast<uint64_t>(tensor.scalar_type()) << 8 | static_cast<uint64_t>(kind);
+}
 
 }  // namespace
 
@@ -30,12 +43,7 @@ Signature::Signature(const Implementation& implementation, const Arguments& argu
     : precision(current_precision()),
       name_(implementation.name.c_str()),
       takes_host_tensors_as_data_(implementation.rule != nullptr) {
-  hash.add(reinterpret_cast<uintptr_t>(&implementation)).add(c10::get_default_dtype_as_scalartype());
-  hash.add(engine::targets_tpu.load(std::memory_order_relaxed) << 8 | static_cast<int>(precision));
-  if (implementation.rule && implementation.rule->asks_for_autograd) {
-    is_derived_by_autograd = is_in_formula_of(implementation.name);
-    hash.add(is_derived_by_autograd);
-  }
+  hash.add(reinterpret_cast<uintptr_t>(&implementation)).add(settings(precision));
   for (size_t i = 0; i < arguments.size(); ++i)
     add(*arguments[i], implementation.rule && implementation.rule->is_operand[i]);
   if (device < 0) device = current_device();
@@ -43,7 +51,7 @@ Signature::Signature(const Implementation& implementation, const Arguments& argu
 
 Signature::Signature(const Arguments& arguments)
     : precision(current_precision()), name_("a compiled graph"), takes_host_tensors_as_data_(true) {
-  hash.add(c10::get_default_dtype_as_scalartype()).add(precision).add(engine::targets_tpu.load());
+  hash.add(settings(precision));
   for (const c10::IValue* argument : arguments) add(*argument, false);
   if (device < 0) device = current_device();
   hash.add(device);
@@ -75,13 +83,13 @@ void Signature::add_tensor(const c10::IValue& value) {
   if (is_tpu(tensor) && (device < 0 || device == tensor.device().index())) {
     device = tensor.device().index();
     tracks_gradient = tracks_gradient || tensor.requires_grad();
-    hash.add(Kind::DeviceTensor).add(tensor.scalar_type()).add(tensor.sizes()).add(tensor.strides());
+    hash.add(kind_of(Kind::DeviceTensor, tensor)).add(tensor.sizes()).add(tensor.strides());
     return;
   }
   TORCH_CHECK(tensor.is_cpu() && tensor.dim() == 0, name_,
               "(): Expected all tensors to be on the same device, but found at least two devices, ",
               device < 0 ? "tpu" : c10::str("tpu:", int{device}), " and ", tensor.device());
-  hash.add(Kind::HostTensor).add(tensor.scalar_type()).add(tensor.unsafeGetTensorImpl()->is_wrapped_number());
+  hash.add(kind_of(Kind::HostTensor, tensor));
   // A decomposition may branch on the value.
   if (!takes_host_tensors_as_data_) add_number(host_number(value));
 }

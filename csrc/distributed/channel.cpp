@@ -1,8 +1,8 @@
 #include "distributed/channel.h"
 
 #include "device/access.h"
+#include "device/memo.h"
 #include "device/scope.h"
-#include "engine/lru.h"
 #include "engine/rehearsal.h"
 #include "engine/timeline.h"
 #include "engine/trace.h"
@@ -104,12 +104,12 @@ const peers::Words& Talk::result() const {
 
 Tensor Channel::record(Request& request, const Tensor& flat, Prim prim, Reduction reduction, const engine::Team& team,
                        Equip equip) {
-  static auto& memo = *new engine::Lru<ir::FunctionPtr>(1 << 12);
+  static auto& memo = *new device::Memo<ir::FunctionPtr>(1 << 12);
   const ir::Type type{flat.scalar_type(), {flat.numel()}};
   const ir::Members members = team.members();
   const ir::Hash key =
       ir::Hash().add(prim).add(reduction).add(type.dtype).add(type.shape).add(members.count).add(members.stride);
-  const ir::FunctionPtr function = *memo.find_or_make(key, [&] {
+  const ir::FunctionPtr function = *memo.find_or_make(request.op, key, [&] {
     return ir::make_function(
         {type}, [&](const ir::Values& x) { return ir::Values{ir::collective(prim, x[0], members, reduction)}; });
   });
