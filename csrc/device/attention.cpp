@@ -5,7 +5,7 @@
 #include <ATen/native/transformers/attention.h>
 #include <torch/library.h>
 
-#include "ir/type.h"
+#include "device/transforms.h"
 
 namespace at::native {
 namespace {
@@ -30,8 +30,13 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
     const auto expands = [](const c10::SymInt& from, const c10::SymInt& to) { return from == 1 || from == to; };
     return x.dim() <= 4 && std::equal(x.sym_sizes().rbegin(), x.sym_sizes().rend(), shape.rbegin(), expands);
   };
-  const bool mask_fits =
-      !mask || !mask->defined() || (fits && !causal && !mask->requires_grad() && spans_scores(*mask));
+  // A mask and causality together are an error in PyTorch's form, and allowed where the CPU has a fused one.
+  const auto is_fused_on_cpu = [&] {
+    return dropout == 0 && value.sym_size(3) == query.sym_size(3) && (mask->dim() == 2 || mask->dim() == 4);
+  };
+  const bool mask_fits = !mask || !mask->defined() ||
+                         (fits && (!causal || is_fused_on_cpu()) &&
+                          !torchtpu::device::requires_grad_at_any_level(*mask) && spans_scores(*mask));
   return static_cast<int64_t>(fits && mask_fits ? SDPBackend::overrideable : SDPBackend::math);
 }
 

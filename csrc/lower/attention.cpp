@@ -23,7 +23,7 @@ struct Attention {
   Attention(Tensor query, Tensor key, Tensor value, Tensor mask, bool causal, std::optional<double> given_scale)
       : dtype(query.dtype()),
         causal(causal),
-        scale(given_scale ? constant(wide_type(dtype), *given_scale) : 1 / sqrt(size(query.size(3), wide_type(dtype)))),
+        scale(given_scale ? constant(wide_type(dtype), *given_scale) : rsqrt(size(query.size(3), wide_type(dtype)))),
         q(query.value()),
         k(for_each_head(key, query.size(1))),
         v(for_each_head(value, query.size(1))) {
@@ -31,6 +31,10 @@ struct Attention {
     Value is_blank = constant(DType::Bool, false);
     if (mask.defined()) {
       bias = bias_of(mask, wide_type(dtype));
+      if (causal) {
+        const Dims shape{bias.size(0), bias.size(1), q.size(2), k.size(2)};
+        bias = select(positions(shape, 3) <= positions(shape, 2), broadcast(bias, shape), -kInfinity);
+      }
       is_blank = amax(bias, {3}) == -kInfinity;
       bias = select(spread(is_blank, bias.shape(), {3}), 0, bias);
     }

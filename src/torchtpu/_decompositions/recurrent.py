@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from torchtpu._decompositions.table import at, aten, decomposes, expect, implement, own, pull_back, put_at, repeat, wide
 
@@ -84,6 +85,13 @@ def _unrolled(kind: str, inputs: Tensor, state: Sequence[Tensor], weights: Seque
     return [torch.stack(column) for column in zip(*history, strict=True)]
 
 
+def _is_transformed(*tensors: Tensor) -> bool:
+    """The loop has no rules for vmap or forward AD, so those get the unrolled steps."""
+    return torch._C._are_functorch_transforms_active() or any(
+        torch._C._functorch.is_legacy_batchedtensor(x) or unpack_dual(x).tangent is not None for x in tensors
+    )
+
+
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kind: str, n: int, inputs: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
@@ -95,7 +103,7 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         n, (inputs, *rest) = ctx.n, ctx.saved_tensors
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() and not _is_transformed(*grads):
             return None, None, *own.recurrence_backward(ctx.kind, inputs, rest[:n], rest[n:-n], rest[-n:], grads)
         # A second derivative needs a graph of the first, which only the unrolled steps have.
         _, pull = torch.func.vjp(lambda x, *v: _unrolled(ctx.kind, x, v[:n], v[n:]), inputs, *rest[:-n])[:2]
@@ -107,8 +115,7 @@ def _layer(kind: str, x: Tensor, state: list[Tensor], parameters: list[Tensor], 
     bias = parameters[3] if has_biases else from_input.new_zeros(from_input.size(-1))
     rest = [t.to(from_input.dtype) for t in (*state, parameters[1], bias, *parameters[4 if has_biases else 2 :])]
     n = len(state)
-    has_tangent = any(torch.autograd.forward_ad.unpack_dual(t).tangent is not None for t in (from_input, *rest))
-    if has_tangent or torch._C._are_functorch_transforms_active() or type(from_input) is not Tensor:
+    if _is_transformed(from_input, *rest) or type(from_input) is not Tensor:
         return _unrolled(kind, from_input, rest[:n], rest[n:])
     return _Recurrence.apply(kind, n, from_input, *rest)
 
