@@ -198,6 +198,16 @@ c10::Storage new_storage(c10::DeviceIndex device, int64_t bytes) {
           &allocator(), /*resizable=*/true};
 }
 
+c10::Storage copy_storage(const c10::Storage& storage) {
+  c10::Storage copy = new_storage(storage.device().index(), static_cast<int64_t>(storage.nbytes()));
+  if (Contents* own = own_contents(storage)) {
+    own_contents(copy)->share(*own);
+  } else {
+    allocator().copy_data(copy.mutable_data(), storage.data(), storage.nbytes());
+  }
+  return copy;
+}
+
 void resize_storage(const c10::Storage& storage, int64_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   if (std::cmp_equal(bytes, storage.nbytes())) return;

@@ -10,6 +10,9 @@ namespace torchtpu::device {
 
 c10::Storage new_storage(c10::DeviceIndex device, int64_t bytes);
 
+// Another storage with the same values.
+c10::Storage copy_storage(const c10::Storage& storage);
+
 // Keeps the storage's identity and as much of its values as fits.
 void resize_storage(const c10::Storage& storage, int64_t bytes);
 

@@ -12,6 +12,8 @@
 #include "device/generator.h"
 #include "device/guard.h"
 #include "device/implementation.h"
+#include "device/overlap.h"
+#include "device/registration.h"
 #include "device/scope.h"
 #include "engine/rehearsal.h"
 #include "engine/trace.h"
@@ -84,6 +86,16 @@ void write_back(const c10::IValue& host, const c10::IValue& original) {
   }
 }
 
+// The CPU gets copies, which share no memory.
+void check_overlap(const c10::OperatorHandle& op, std::span<const c10::IValue> given) {
+  const Overlap overlap(familiar_name(op), op.hasTag(at::Tag::pointwise), op);
+  for (size_t i = 0; i < given.size(); ++i) {
+    const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
+    if (alias && alias->isWrite() && given[i].isTensor() && is_tpu(given[i].toTensor()))
+      overlap.check(given[i].toTensor(), given);
+  }
+}
+
 void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, op.schema().name(),
                               ": the tpu device holds only dense tensors, not sparse, nested or ",
@@ -114,6 +126,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
   const std::vector<c10::IValue> given = torch::jit::pop(*stack, parameters.size());
   const c10::Device device(c10::kPrivateUse1, device_of(op, given));
+  check_overlap(op, given);
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::vector<c10::IValue> host;

@@ -3,8 +3,6 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 
-#include <set>
-
 #include "device/access.h"
 #include "device/call.h"
 #include "device/decomposition.h"
@@ -16,27 +14,16 @@
 #include "engine/runtime.h"
 
 namespace torchtpu::device {
-namespace {
 
-// The CPU's kernels for these read as they write, and so refuse an out= tensor that shares memory with an input.
-bool needs_own_memory(const std::string& name) {
-  static const std::set<std::string> kNames{"cat",      "gather",        "index", "index_select",
-                                            "kthvalue", "masked_select", "take"};
-  return kNames.contains(name);
-}
-
-}  // namespace
-
-Kernel::Kernel(const Implementation& implementation, const c10::FunctionSchema& form)
-    : implementation_(implementation) {
-  const std::vector<c10::Argument>& arguments = form.arguments();
-  for (const c10::Argument& output : form.returns()) {
+Kernel::Kernel(const Implementation& implementation, const c10::OperatorHandle& form)
+    : implementation_(implementation), overlap_(implementation.name, implementation.is_pointwise, form) {
+  const std::vector<c10::Argument>& arguments = form.schema().arguments();
+  for (const c10::Argument& output : form.schema().returns()) {
     for (size_t i = 0; output.alias_info() && i < arguments.size(); ++i) {
       if (!arguments[i].alias_info() || arguments[i].alias_info()->beforeSets() != output.alias_info()->beforeSets())
         continue;
       targets_.push_back(i);
       resizes_ = arguments[i].is_out();
-      needs_own_memory_ = resizes_ && needs_own_memory(implementation.name);
     }
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -51,6 +38,9 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
   c10::SmallVector<at::Tensor, 3> outputs;
   for (const size_t target : targets_) outputs.push_back(given[target].toTensor());
   if (resizes_ && is_probing(implementation_)) return push_returns(op.schema(), std::move(outputs), *stack);
+  if (!implementation_.rule || !implementation_.rule->allows_overlap) {
+    for (const at::Tensor& target : outputs) overlap_.check(target, given);
+  }
 
   if (indices_argument_) {
     const bool keep_mask = implementation_.rule && implementation_.rule->takes_mask;
@@ -72,7 +62,7 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
     for (size_t i = 0; i < results.size(); ++i) {
       Result& result = results[i];
       if (!targets_.empty()) {
-        store(outputs[i], std::move(result));
+        store(outputs[i], std::move(result), given);
       } else {
         outputs.push_back(result.geometry ? new_tensor(signature.device, *result.geometry, std::move(result.value))
                                           : at::Tensor());
@@ -116,22 +106,19 @@ void Kernel::check_target(const at::Tensor& target, const lower::Geometry& resul
   const bool casts = rule ? rule->casts_to_out : implementation_.is_pointwise;
   TORCH_CHECK(casts ? c10::canCast(result.dtype, target.scalar_type()) : result.dtype == target.scalar_type(), name,
               "(): result type ", result.dtype, " can't be cast to the desired output type ", target.scalar_type());
-  if (rule && rule->allows_overlap) return;
-  at::assert_no_internal_overlap(target);
-  if (!implementation_.is_pointwise && !needs_own_memory_) return;
-  for (const c10::IValue* operand : signature.operands) {
-    if (!operand->isTensor()) continue;
-    at::assert_no_partial_overlap(target, operand->toTensor());
-    if (needs_own_memory_) at::assert_no_overlap(target, operand->toTensor());
-  }
 }
 
-void Kernel::store(const at::Tensor& target, Result result) const {
+void Kernel::store(const at::Tensor& target, Result result, std::span<const c10::IValue> given) const {
   if (!result.geometry) return;
   if (resizes_ && at::native::resize_output(target, result.geometry->sizes)) {
     target.unsafeGetTensorImpl()->set_sizes_and_strides(result.geometry->sizes, result.geometry->strides);
   }
-  if (result.value) write(target, std::move(result.value));
+  if (!result.value) return;
+  if (overlap_.merges() && at::has_internal_overlap(target) == at::MemOverlap::Yes) {
+    const at::Tensor whole = new_tensor(target.device().index(), *result.geometry, std::move(result.value));
+    run_with_plain_dispatch([&] { result.value = read(overlap_.merge(target, whole, given)); });
+  }
+  write(target, std::move(result.value));
 }
 
 void Kernel::push_returns(const c10::FunctionSchema& schema, c10::SmallVector<at::Tensor, 3> outputs,

@@ -1,6 +1,7 @@
 // The kernel that the dispatcher calls for every lowered or decomposed op, in each of its forms.
 #pragma once
 
+#include "device/overlap.h"
 #include "device/signature.h"
 #include "engine/value.h"
 
@@ -9,7 +10,7 @@ namespace torchtpu::device {
 class Kernel final : public c10::OperatorKernel {
  public:
   // `form` is the implementation's own op, or its in-place or out= form.
-  Kernel(const Implementation& implementation, const c10::FunctionSchema& form);
+  Kernel(const Implementation& implementation, const c10::OperatorHandle& form);
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) const;
 
@@ -24,14 +25,14 @@ class Kernel final : public c10::OperatorKernel {
   Results compute(const lower::Lowered& lowered, const Arguments& arguments, const Signature& signature,
                   std::span<const c10::IValue> given) const;
   void check_target(const at::Tensor& target, const lower::Geometry& result, const Signature& signature) const;
-  void store(const at::Tensor& target, Result result) const;
+  void store(const at::Tensor& target, Result result, std::span<const c10::IValue> given) const;
   void push_returns(const c10::FunctionSchema& schema, c10::SmallVector<at::Tensor, 3> outputs,
                     torch::jit::Stack& stack) const;
 
   const Implementation& implementation_;
+  Overlap overlap_;
   c10::SmallVector<size_t, 2> targets_;  // The argument that each output is written to, if the form has such.
   bool resizes_ = false;
-  bool needs_own_memory_ = false;
   std::optional<size_t> dtype_argument_;  // One that defaults to the target's dtype.
   std::optional<size_t> indices_argument_;
 };

@@ -79,6 +79,14 @@ Tensor& set_storage(Tensor& tensor, at::Storage storage, int64_t offset, IntArra
 
 Tensor& set_empty(Tensor& tensor) { return set_storage(tensor, new_storage(tensor.device().index(), 0), 0, {0}, {}); }
 
+// Values are immutable, so a storage that shares another's is copied on write already.
+Tensor lazy_clone(const Tensor& tensor) {
+  Tensor clone = new_tensor(tensor.device().index(), {tensor.scalar_type(), {0}, {1}});
+  clone.unsafeGetTensorImpl()->set_storage_keep_dtype(copy_storage(tensor.storage()));
+  clone.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  return clone;
+}
+
 // With this, `parameter.data = moved` is allowed, so Module.to keeps each Parameter object, and with it tied weights
 // and the optimizer's references. Both kinds of tensor are a plain TensorImpl.
 bool can_take_data(const Tensor& tensor, const Tensor& data) {
@@ -99,6 +107,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
   m.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, at::Storage)>(at::native::set_));
   m.impl("set_.source_Tensor", TORCH_FN(at::native::set_tensor_));
+  m.impl("_lazy_clone", TORCH_FN(lazy_clone));
   m.impl("is_set_to", TORCH_FN(at::native::is_set_to));
   m.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   m.impl("view", TORCH_FN(at::native::view));

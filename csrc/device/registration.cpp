@@ -65,15 +65,6 @@ bool is_form_of(const OperatorHandle& form, const OperatorHandle& op, size_t out
          std::equal(arguments.begin(), arguments.end(), form.schema().arguments().begin(), same_type);
 }
 
-// "_index_put_impl_" is "index_put" to its users.
-std::string familiar_name(std::string name) {
-  name = name.substr(name.find_first_not_of('_'));
-  for (const std::string_view suffix : {"_", "_", "_impl", "_forward", "_overrideable"}) {
-    if (name.ends_with(suffix)) name.resize(name.size() - suffix.size());
-  }
-  return name;
-}
-
 std::deque<Implementation>& implementations() {
   static auto& all = *new std::deque<Implementation>;
   return all;
@@ -84,9 +75,9 @@ void install_forms(const OperatorHandle& op, const lower::Rule* rule, Decomposit
   const bool is_pointwise =
       rule ? rule->is_pointwise : op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded);
   Implementation& implementation =
-      implementations().emplace_back(op, familiar_name(base), rule, std::move(decomposition), is_pointwise);
+      implementations().emplace_back(op, familiar_name(op), rule, std::move(decomposition), is_pointwise);
   const auto install_form = [&](const OperatorHandle& form) {
-    install(form, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(implementation, form.schema())));
+    install(form, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(implementation, form)));
   };
   install_form(op);
   if (op.schema().is_mutable()) return;
@@ -130,6 +121,15 @@ void install_foreach(const std::string& name, const OperatorHandle& op) {
 }
 
 }  // namespace
+
+std::string familiar_name(const OperatorHandle& op) {
+  std::string name = op.schema().name();
+  name.erase(0, name.find_first_not_of('_', name.find("::") + 2));
+  for (const std::string_view suffix : {"_", "_", "_impl", "_forward", "_overrideable"}) {
+    if (name.ends_with(suffix)) name.resize(name.size() - suffix.size());
+  }
+  return name;
+}
 
 void register_lowerings() {
   static auto& own_ops = *new torch::Library(torch::Library::FRAGMENT, "torchtpu", std::nullopt, __FILE__, __LINE__);

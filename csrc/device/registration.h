@@ -5,6 +5,9 @@
 
 namespace torchtpu::device {
 
+// "aten::_index_put_impl_" is "index_put" to its users.
+std::string familiar_name(const c10::OperatorHandle& op);
+
 // Not done at import, so that `import torch` stays as quick as it was.
 void register_lowerings();
 
