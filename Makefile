@@ -11,7 +11,7 @@ export TPU_SKIP_MDS_QUERY := 1
 export JAX_PLATFORMS := cpu
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build has-libtpu demo test test-long test-tpu test-strict test-programs test-install test-vllm test-torchtitan
+.PHONY: build has-libtpu demo test test-long test-tpu test-strict test-programs test-models test-install test-vllm test-torchtitan
 .PHONY: test-address test-thread stress stress-ranks sweep benchmark benchmark-vllm cycles lint tidy format
 
 $(BIN)/python:
@@ -52,6 +52,9 @@ test-strict: build
 
 test-programs: build
 	cd tests && $(BIN)/python test_programs.py 0 20000
+
+test-models: build
+	cd tests && $(BIN)/python -m random_models 0 5000
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh

@@ -41,6 +41,15 @@ def test_the_mean_of_ones_is_one(mode, count):
     assert [mean.item() for mean in means] == [1] * 4
 
 
+def test_attention_whose_scores_all_overflow_downwards_gives_zeros():
+    def attended(q, v):
+        y = F.scaled_dot_product_attention(q, -q, v)
+        return y, torch.autograd.grad(y.sum(), (q, v))
+
+    inputs = [x.requires_grad_() for x in (torch.full((1, 2, 20, 16), 1e20), torch.randn(1, 2, 20, 16))]
+    assert_close(attended(*on("tpu", inputs)), attended(*inputs))
+
+
 POOLED = {
     "ties": lambda shape: torch.randint(3, shape).float(),
     "nan": lambda shape: torch.ones(shape).masked_fill(torch.rand(shape) < 0.3, torch.nan),

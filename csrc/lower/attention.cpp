@@ -1,4 +1,6 @@
 // Scaled dot-product attention over (batch, head, position, feature), and its gradient.
+#include <cfloat>
+
 #include "ir/kernels.h"
 #include "lower/common.h"
 
@@ -27,25 +29,17 @@ struct Attention {
         q(query.value()),
         k(for_each_head(key, query.size(1))),
         v(for_each_head(value, query.size(1))) {
-    // A row that is masked throughout gives zeros, not NaN. The mask tells which, and is smaller than the scores.
-    Value is_blank = constant(DType::Bool, false);
-    if (mask.defined()) {
-      bias = bias_of(mask, wide_type(dtype));
-      if (causal) {
-        const Dims shape{bias.size(0), bias.size(1), q.size(2), k.size(2)};
-        bias = select(positions(shape, 3) <= positions(shape, 2), broadcast(bias, shape), -kInfinity);
-      }
-      is_blank = amax(bias, {3}) == -kInfinity;
-      bias = select(spread(is_blank, bias.shape(), {3}), 0, bias);
-    }
+    if (mask.defined()) bias = bias_of(mask, wide_type(dtype));
     const Value scores = score(q, k);
+    // A row whose scores are all -inf gives zeros, not NaN. So its peak is finite, and its total 0.
+    peak = fold(scores, {3}, dtype == DType::Double ? -DBL_MAX : -FLT_MAX, greater_of);
     // The TPU compiler fuses the maximum into the product before it, which pays only for short rows.
-    peak = is_long() ? barrier({amax(scores, {3})})[0] : amax(scores, {3});
+    if (is_long()) peak = barrier({peak})[0];
     exponentials = exponentiate(scores);
     total = sum(exponentials, {3});
     // Short rows are cheaper to keep than to exponentiate again in each product that reads them.
     if (!is_long()) exponentials = barrier({exponentials})[0];
-    share = select(is_blank, 0, 1 / total);
+    share = select(total == 0, 0, 1 / total);
   }
 
   bool is_long() const { return q.size(2) * k.size(2) >= kScoresWorthRecomputing; }
