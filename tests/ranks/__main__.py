@@ -44,10 +44,13 @@ for name, *arguments in cases:
     faulthandler.dump_traceback_later(300, exit=True)
     module, function = name.split(".")
     torch.manual_seed(0)
+    # Elsewhere its delays would split the steps that are counted.
+    _C.set_checks_memos(module == "collectives")
     started = time.perf_counter()
     print(name, *arguments, end=" ", flush=True)
     with disturbing(rank, size, (name, arguments)):
         getattr(importlib.import_module(f"ranks.{module}"), function)(rank, size, *arguments)
+    assert _C.take_memo_collisions() == []
     if module != "faults":
         assert_all_launched_the_same()
     print(f"{time.perf_counter() - started:.1f} s", flush=True)
