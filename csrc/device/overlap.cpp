@@ -25,7 +25,7 @@ constexpr Guard kGuards[]{
     {"addr bernoulli binary_cross_entropy binary_cross_entropy_backward cumprod cumsum glu_backward hardshrink "
      "hardsigmoid hardsigmoid_backward hardswish heaviside huber_loss huber_loss_backward log_sigmoid_backward "
      "max.dim_max median min.dim_min mish mode mse_loss mse_loss_backward nanmedian normal renorm smooth_l1_loss "
-     "smooth_l1_loss_backward softshrink sort topk",
+     "smooth_l1_loss_backward softshrink sort topk logcumsumexp",
      "*"},
     {"addbmm addmm addmv baddbmm", "self"},
     {"isin", "elements"},
@@ -35,14 +35,14 @@ constexpr Guard kGuards[]{
     {"cat index index_select kthvalue linalg_cross masked_select nonzero nonzero_static take", "", "*"},
     {"index_add index_copy index_fill index_put index_reduce put scatter scatter_add scatter_reduce", "self",
      "index indices source src values"},
-    {"threshold threshold_backward", ""},
+    {"mvlgamma threshold threshold_backward", ""},
 };
 
 // The ops that take an expanded target, by what the CPU leaves in it. It also takes one for a few others, such as
 // var and triu, and leaves an accident of its loops; those are refused.
 constexpr std::pair<std::string_view, Merge> kMerges[]{
     {"adaptive_max_pool3d avg_pool3d fractional_max_pool2d fractional_max_pool3d log_softmax log_softmax_backward_data "
-     "max_pool3d_with_indices max_unpool2d narrow_copy reflection_pad3d replication_pad2d replication_pad3d softmax "
+     "max_pool3d_with_indices max_unpool2d reflection_pad3d replication_pad2d replication_pad3d softmax "
      "softmax_backward_data",
      Merge::First},
     {"bmm multi_margin_loss multilabel_margin_loss nll_loss nll_loss2d threshold threshold_backward", Merge::Last},
