@@ -4,10 +4,12 @@ import random
 
 import pytest
 import torch
+from sweep import known
 from sweep.checks import applies
 from sweep.exceptions import DENIED
 from sweep.runner import ENTRIES, Job, run
 
+KNOWN = known.read()
 SAMPLE = {
     ("strides", torch.float32): 90,
     ("gradients", torch.float32): 50,
@@ -18,6 +20,11 @@ SAMPLE = {
     ("symbolic", torch.float32): 5,
     ("forms", torch.float32): 25,
     ("errors", torch.float32): 40,
+    ("extremes", torch.float32): 30,
+    ("extremes", torch.bfloat16): 10,
+    ("extreme_gradients", torch.float32): 15,
+    ("large", torch.float32): 5,
+    ("large", torch.bfloat16): 3,
     **{("values", dtype): 15 for dtype in (torch.bfloat16, torch.float16, torch.float64, torch.complex64)},
     **{("values", dtype): 15 for dtype in (torch.int64, torch.int32, torch.uint8, torch.bool)},
 }
@@ -27,13 +34,13 @@ def jobs():
     for (check, dtype), count in SAMPLE.items():
         names = [name for name, op in ENTRIES.items() if applies(check, op, dtype) and name not in DENIED]
         for name in random.Random(f"{check}{dtype}").sample(names, count):
-            yield Job(check, dtype, name, samples=2, seed=0)
+            yield Job(check, dtype, name, known.SAMPLES, known.SEED)
             if (check, dtype) == ("tpu_values", torch.float32):
-                yield pytest.param(Job("v5e", dtype, name, samples=2, seed=0), marks=pytest.mark.libtpu)
+                yield pytest.param(Job("v5e", dtype, name, known.SAMPLES, known.SEED), marks=pytest.mark.libtpu)
 
 
 @pytest.mark.parametrize("job", list(jobs()), ids=lambda job: f"{job.check}-{job.dtype}-{job.name}")
 def test_an_entry_matches_the_cpu(job):
     outcome = run(job)
-    torch.tpu.reset_stats()
-    assert outcome.failure == ""
+    assert known.differences([outcome], KNOWN) == ([], []), outcome.failures
+    torch.tpu.reset_stats()  # Its fallbacks are exactly the known ones.

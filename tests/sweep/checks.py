@@ -8,22 +8,28 @@ import torch
 from chipless import as_on_a_tpu, compile_for_v5e, compiled_programs
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sweep import extremes, large
 from sweep.comparison import assert_same_metadata, assert_same_values, moved, to_double, to_tpu
-from sweep.exceptions import CANONICAL, is_predictable
+from sweep.exceptions import CANONICAL, UNPREDICTABLE, WIDENED, is_predictable, is_specified
 
 
 class Inapplicable(Exception):
     """The CPU refused every sample that was drawn."""
 
 
+class FailedCases(AssertionError):
+    """Its argument has a message for each case that failed, so that a known one hides no other."""
+
+
 def name_of(op):
     return f"{op.name}.{op.variant_test_name}" if op.variant_test_name else op.name
 
 
-def samples(op, dtype, count, seed, requires_grad=False):
+def samples(op, dtype, count, seed, requires_grad=False, prefer=None):
     """Up to `count` of the entry's samples, every second one made non-contiguous."""
     torch.manual_seed(seed)
     chosen = list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad, set_seed=False))
+    chosen = (prefer and list(filter(prefer, chosen))) or chosen
     chosen = random.Random(f"{seed}{name_of(op)}").sample(chosen, min(count, len(chosen)))
     # These address their input's storage, which a non-contiguous copy changes.
     keeps_layout = op.name.startswith(("as_strided", "resize"))
@@ -74,8 +80,15 @@ def _compare(op, chosen, call, strides=False, canonical=True):
     torch.tpu.synchronize()
 
 
+def _call(op, _sample, args, kwargs):
+    x = args[0]
+    if op.name in WIDENED and x.is_cpu and x.dtype in (torch.float16, torch.bfloat16):
+        return op(x.float(), *args[1:], **kwargs).to(x.dtype)
+    return op(*args, **kwargs)
+
+
 def values(op, dtype, count, seed, strides=False):
-    _compare(op, samples(op, dtype, count, seed), lambda _, args, kwargs: op(*args, **kwargs), strides)
+    _compare(op, samples(op, dtype, count, seed), functools.partial(_call, op), strides)
 
 
 def forms(op, dtype, count, seed):
@@ -99,17 +112,76 @@ def forms(op, dtype, count, seed):
         _compare(op, chosen, into_out)
 
 
-def gradients(op, dtype, count, seed, function=None):
-    def differentiate(sample, args, kwargs):
-        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
-        results = tree_leaves(sample.output_process_fn_grad((function or op)(*args, **kwargs)))
-        results = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
-        # Multiples of 1/8, which every dtype holds exactly.
-        generator = torch.Generator().manual_seed(seed)
-        weights = [(torch.randint(1, 9, x.shape, generator=generator) / 8).to(x) for x in results]
-        return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
+def _differentiate(function, seed, sample, args, kwargs):
+    inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
+    results = tree_leaves(sample.output_process_fn_grad(function(*args, **kwargs)))
+    results = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
+    # Multiples of 1/8, which every dtype holds exactly.
+    generator = torch.Generator().manual_seed(seed)
+    weights = [(torch.randint(1, 9, x.shape, generator=generator) / 8).to(x) for x in results]
+    return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
 
-    _compare(op, samples(op, dtype, count, seed, requires_grad=True), differentiate, canonical=False)
+
+def gradients(op, dtype, count, seed, function=None):
+    chosen = samples(op, dtype, count, seed, requires_grad=True)
+    _compare(op, chosen, functools.partial(_differentiate, function or op, seed), canonical=False)
+
+
+@contextlib.contextmanager
+def _flushing_denormals():
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _compare_cases(op, cases):
+    """Each case is a name, a sample, a call, and whether the result has a canonical form."""
+    failures, is_compared = {}, False
+    for case, sample, call, canonical in cases:
+        try:
+            try:
+                _compare(op, [sample], call, canonical=canonical)
+            except AssertionError:
+                with _flushing_denormals():  # As the device does.
+                    _compare(op, [sample], call, canonical=canonical)
+        except Inapplicable:
+            continue
+        except Exception as error:
+            finding = case if isinstance(error, AssertionError) else f"{case} raises"
+            failures.setdefault(finding, f"{type(error).__name__}: {error}")
+            with contextlib.suppress(Exception):  # The next case must not be blamed for the same work.
+                torch.tpu.synchronize()
+        is_compared = True
+    if failures:
+        raise FailedCases(failures)
+    if not is_compared:
+        raise Inapplicable
+
+
+def extreme_values(op, dtype, count, seed, of_gradients=False):
+    call = functools.partial(_differentiate, op, seed) if of_gradients else functools.partial(_call, op)
+    cases = (
+        (case, variant, call, not of_gradients)
+        for sample in samples(op, dtype, count, seed, of_gradients, prefer=extremes.suits)
+        for case in extremes.CASES
+        for operand, variant in extremes.variants(sample, case)
+        if is_specified(name_of(op), case, operand, of_gradients)
+    )
+    _compare_cases(op, cases)
+
+
+def large_sizes(op, dtype, _count, seed):
+    calls = {"values": functools.partial(_call, op)}
+    if applies("gradients", op, dtype):
+        calls["gradients"] = functools.partial(_differentiate, op, seed)
+    cases = (
+        (case, sample, call, case == "values")
+        for case, call in calls.items()
+        for sample in large.samples(op, name_of(op), dtype, seed, requires_grad=case == "gradients")
+    )
+    _compare_cases(op, cases)
 
 
 def compiled(op, dtype, count, seed, dynamic=False):
@@ -181,6 +253,9 @@ CHECKS = {
     "compiled": compiled,
     "symbolic": functools.partial(compiled, dynamic=True),
     "errors": errors,
+    "extremes": extreme_values,
+    "extreme_gradients": functools.partial(extreme_values, of_gradients=True),
+    "large": large_sizes,
 }
 
 
@@ -188,7 +263,11 @@ def applies(check, op, dtype):
     # The jiterator's entries claim the CPU's dtypes, but run only on CUDA.
     if dtype not in op.supported_dtypes("cpu") or op.name.startswith("jiterator"):
         return False
-    if check == "gradients":
+    if check.startswith("extreme") and name_of(op) in UNPREDICTABLE:
+        return False
+    if check == "large":
+        return large.builder(op, name_of(op)) is not None
+    if check.endswith("gradients"):
         return op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     if check == "forms":
         return bool(op.inplace_variant or op.supports_out)

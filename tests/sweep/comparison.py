@@ -1,8 +1,13 @@
 """Moves arguments to the device, and judges what comes back."""
 
+from collections import Counter
+
 import torch
 from torch.testing._comparison import default_tolerances
 from torch.utils._pytree import tree_leaves, tree_map
+
+# How many results each tolerance has passed, since the runner last cleared it.
+passed_by = Counter()
 
 
 def to_tpu(value):
@@ -65,6 +70,9 @@ def assert_same_values(actual, expected, compute_exact):
                 raise miss from None
             if not _is_as_accurate(ours, theirs, exact):
                 raise
+            passed_by["second"] += 1
+        else:
+            passed_by["first"] += 1
 
 
 def _is_as_accurate(ours, theirs, exact):

@@ -2,9 +2,7 @@
 
 from collections import defaultdict
 
-
-def short(dtype):
-    return str(dtype).removeprefix("torch.")
+from sweep.known import NO_REASON, findings, short
 
 
 def _table(header, rows):
@@ -20,12 +18,21 @@ def _grouped(outcomes, key):
 
 def summary(outcomes):
     def row(part, group):
-        right = [o for o in group if not o.failure]
+        right = [o for o in group if not o.failures]
         shares = (f"{n} ({n / len(group):.1%})" for n in (len(right), sum(not o.fallbacks for o in right)))
-        return *part, len(group), *shares, sum(o.failure.startswith("crashed") for o in group)
+        second = f"{sum(o.by_second_tolerance for o in group)} of {sum(o.results for o in group)}"
+        return *part, len(group), *shares, second, sum("crashes" in o.failures for o in group)
 
     groups = _grouped(outcomes, lambda job: (job.check, short(job.dtype)))
-    header = "Check", "dtype", "Entries", "Right", "Right with no fallback", "Crashes"
+    header = (
+        "Check",
+        "dtype",
+        "Entries",
+        "Right",
+        "Right with no fallback",
+        "Results that needed the second tolerance",
+        "Crashes",
+    )
     return _table(header, [row(*item) for item in groups.items()])
 
 
@@ -37,22 +44,28 @@ def fallbacks(outcomes):
     return _table(("Op", "Reached from"), [(f"`{op}`", ", ".join(sorted(entries[op]))) for op in sorted(entries)])
 
 
-def differences(outcomes):
-    def row(name, group):
-        where = ", ".join(sorted({f"{o.job.check} ({short(o.job.dtype)})" for o in group}))
-        return name, where, group[0].failure.removeprefix("AssertionError: ").splitlines()[0][:100].replace("|", "/")
+def differences(outcomes, reasons):
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        for finding in findings(outcome):
+            if finding.what in outcome.failures:
+                groups[reasons.get(finding, NO_REASON)].append(finding)
 
-    groups = _grouped([o for o in outcomes if o.failure], lambda job: job.name)
-    return _table(("Entry", "Failed checks", "First failure"), [row(name, groups[name]) for name in sorted(groups)])
+    def listed(group, field):
+        return ", ".join(sorted({getattr(finding, field) for finding in group}))
+
+    rows = [(listed(group, "name"), listed(group, "check"), reason) for reason, group in groups.items()]
+    return _table(("Entries", "Checks", "Why"), sorted(rows))
 
 
-def page(outcomes, samples, seed):
+def page(outcomes, samples, seed, reasons):
     return f"""# Op coverage
 
 The sweep writes this page. Each row covers every entry of PyTorch's OpInfo database that the CPU supports there, on
-XLA's CPU plugin, with up to {samples} samples an entry (seed {seed}), every second one non-contiguous. An entry is
-right if all its samples are; one that is not run counts as wrong. [Testing](testing.md) describes the
-checks and tolerances. The check `v5e` has rows only if [libtpu](testing.md#what-needs-libtpu) was installed.
+XLA's CPU plugin, with up to {samples} samples an entry (seed {seed}), every second one non-contiguous; `large`
+covers the reductions and products. An entry is right if all its samples are; one that is not run counts as wrong.
+[Testing](testing.md#the-sweep) describes the checks and tolerances. The check `v5e` has rows only if
+[libtpu](testing.md#what-needs-libtpu) was installed.
 
 {summary(outcomes)}
 
@@ -62,5 +75,5 @@ checks and tolerances. The check `v5e` has rows only if [libtpu](testing.md#what
 
 ## What differs from the CPU
 
-{differences(outcomes)}
+{differences(outcomes, reasons)}
 """

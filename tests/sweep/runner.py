@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from sweep.checks import CHECKS, Inapplicable, name_of
+from sweep.checks import CHECKS, FailedCases, Inapplicable, name_of
+from sweep.comparison import passed_by
 from sweep.exceptions import DENIED
 
 ENTRIES = {name_of(op): op for op in op_db}
@@ -28,29 +29,35 @@ class Job:
 @dataclass
 class Outcome:
     job: Job
-    failure: str = ""
+    failures: dict[str, str] = field(default_factory=dict)  # The message of each case that failed.
     fallbacks: list[str] = field(default_factory=list)
     compared: bool = True  # False if the CPU refused the samples, and then the entry does not count.
+    results: int = 0  # Those that a tolerance passed...
+    by_second_tolerance: int = 0  # ...and how many of them needed the second.
 
 
 def run(job):
     if job.name in DENIED:
-        return Outcome(job, f"not run: {DENIED[job.name]}")
+        return Outcome(job, {"not run": DENIED[job.name]})
+    passed_by.clear()
     torch.tpu.reset_stats()
     try:
         with warnings.catch_warnings(action="ignore"):
             CHECKS[job.check](ENTRIES[job.name], job.dtype, job.samples, job.seed)
     except Inapplicable:
         return Outcome(job, compared=False)
+    except FailedCases as error:
+        failures = error.args[0]
     except Exception as error:
-        failure = f"{type(error).__name__}: {error}"
+        failures = {"fails": f"{type(error).__name__}: {error}"}
     else:
-        failure = ""
+        failures = {}
     try:
         torch.tpu.synchronize()  # A failed entry must not leave its work to the next.
     except Exception as error:
-        failure = failure or f"{type(error).__name__}: {error}"
-    return Outcome(job, failure, sorted(torch.tpu.stats()["fallbacks"]))
+        failures = failures or {"fails": f"{type(error).__name__}: {error}"}
+    fallbacks = sorted(torch.tpu.stats()["fallbacks"])
+    return Outcome(job, failures, fallbacks, results=passed_by.total(), by_second_tolerance=passed_by["second"])
 
 
 def _serve(connection):
@@ -85,6 +92,6 @@ def run_all(jobs, workers):
             try:
                 outcome = connection.recv()
             except EOFError:
-                outcome, connection = Outcome(job, "crashed or hung"), start_worker()
+                outcome, connection = Outcome(job, {"crashes": "crashed or hung"}), start_worker()
             assign(connection)
             yield outcome
