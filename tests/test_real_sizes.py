@@ -78,6 +78,19 @@ def test_the_gradient_of_max_pooling_follows_its_indices_when_the_saved_input_is
     assert_matches_cpu(gradient, (torch.randn(2, 3, 32, 32) + 10).requires_grad_())
 
 
+@pytest.mark.parametrize("inputs, outputs", [(1, 1), (1, 3), (3, 1), (8, 8)])
+@pytest.mark.parametrize("spoiled", range(3))
+def test_a_nan_stays_in_its_group_of_a_convolution(inputs, outputs, spoiled):
+    def convolved(x, weight, grad):
+        y = F.conv2d(x.requires_grad_(), weight.requires_grad_(), groups=4)
+        return y, torch.autograd.grad(y, (x, weight), grad)
+
+    shapes = (2, 4 * inputs, 6, 1), (4 * outputs, inputs, 1, 1), (2, 4 * outputs, 6, 1)
+    operands = [torch.randn(shape) for shape in shapes]
+    operands[spoiled][0, 0, 0, 0] = torch.nan
+    assert_close(convolved(*on("tpu", operands)), convolved(*operands))
+
+
 LONG = 2_000_003
 PRODUCTS = {
     "dot": (torch.dot, (LONG,), (LONG,)),

@@ -40,6 +40,24 @@ Value summed_in_blocks(const Node& node, Value a, Value b) {
   return reduce(parts, {constant(node.dtype, 0)}, {0}, [](const Values& v) { return Values{v[0] + v[1]}; })[0];
 }
 
+// For groups of the batch, as in a grouped convolution's weight gradient, the plugin multiplies each group with the
+// others' zeros, and so spreads a NaN to all of them. It keeps groups of features apart.
+void group_by_features(Node& convolution, Values& operands) {
+  Dims& groups = convolution.attrs[6];
+  Dims& roles = convolution.attrs[0];
+  const int64_t count = groups[1];
+  const bool is_depthwise = operands[0].size(roles[0]) == count && operands[1].size(convolution.attrs[1][0]) == count;
+  if (count == 1 || is_depthwise) return;
+  const Value x = transpose(operands[0], roles);
+  const int64_t batch = x.size(0) / count;
+  const Dims spatial = take(x.shape(), range(2, x.rank()));
+  const Value split = reshape(x, join({count, batch, x.size(1)}, spatial));
+  operands[0] =
+      reshape(transpose(split, join({1, 0}, range(2, split.rank()))), join({batch, count * x.size(1)}, spatial));
+  roles = range(x.rank());
+  groups = {count, 1};
+}
+
 // The plugin's rational function is a few places off near 1, and is 1 from 8 on, where float32 has room until 9.
 // The gradient and the inverse both live on the distance from 1.
 Value hyperbolic_tangent(Value x) {
@@ -52,6 +70,7 @@ Values replace(Node node, Values operands) {
     for (FunctionPtr& region : node.regions) region = in_cpu_forms(*region);
   }
   if (node.prim == Prim::Tanh && operands[0].dtype() == DType::Float) return {hyperbolic_tangent(operands[0])};
+  if (node.prim == Prim::Convolution) group_by_features(node, operands);
   if ((node.prim == Prim::Dot || node.prim == Prim::Convolution) && is_inexact(node.dtype)) {
     // On some processors it keeps narrow operands for a library, which then refuses some layouts.
     for (Value& x : operands) x = x.to(node.dtype);

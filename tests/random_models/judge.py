@@ -4,6 +4,7 @@ import contextlib
 import functools
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._comparison import default_tolerances
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -14,14 +15,15 @@ EXACT = {"add", "sub", "rsub", "mul", "div", "neg", "abs", "sgn", "sqrt", "recip
 EXACT |= {"relu", "threshold_backward", "clamp", "where", "masked_fill", "cat", "clone", "_to_copy", "slice_backward"}
 EXACT |= {"max_pool2d_with_indices", "scalar_tensor", "_unsafe_view", "zeros", "new_zeros", "new_empty_strided"}
 
-RIVALS = 8
+RIVALS = 24
 
 
 class Rival(TorchDispatchMode):
     """Another right implementation on the CPU: it rounds each inexact op differently.
 
     Rival 0 computes an op in float64. The others add noise to that: a few units in the last place, and as much as the
-    CPU's own kernel has erred where terms cancel. Odd ones take a sum that overflows for NaN, as in another order.
+    CPU's own kernel has erred where terms cancel. Whether infinite terms make an infinity or a NaN depends on how a
+    kernel arranges them, so they toss a coin for that.
     """
 
     def __init__(self, number):
@@ -36,10 +38,19 @@ class Rival(TorchDispatchMode):
             return plain
         widen = functools.partial(tree_map_only, _is_float, torch.Tensor.double)
         exact = op(*widen(args), **{name: torch.float64 if name == "dtype" else widen(x) for name, x in kwargs.items()})
-        for ours, better in zip(tree_leaves(plain), tree_leaves(exact), strict=True):
-            if _is_float(ours):
-                ours.copy_(self.rounded(ours, better, sums=torch.Tag.pointwise not in op.tags))
+        sums = torch.Tag.pointwise not in op.tags
+        without_nan = op(*tree_map_only(_is_float, lambda x: x.masked_fill(x.isnan(), 1), args), **kwargs)
+        for ours, better, own in zip(*map(tree_leaves, (plain, exact, without_nan)), strict=True):
+            if not _is_float(ours):
+                continue
+            ours.copy_(self.rounded(ours, better, sums))
+            if sums and self.number > 0 and self.toss():
+                infinity = torch.inf if self.toss() else -torch.inf
+                ours.copy_(ours.masked_fill(ours.isinf(), torch.nan).masked_fill(own.isnan(), infinity))
         return plain
+
+    def toss(self):
+        return torch.rand((), generator=self.noise) < 0.5
 
     def rounded(self, plain, exact, sums):
         if self.number == 0:
@@ -48,9 +59,7 @@ class Rival(TorchDispatchMode):
         if plain.dim() and sums:
             error = torch.maximum(error, error.mean(-1, keepdim=True))
         size = error + 2 * torch.finfo(torch.float32).eps * exact.abs().nan_to_num(0, 0)
-        noisy = exact + size * torch.randn(plain.shape, generator=self.noise)
-        overflows = exact.to(plain.dtype).isinf()
-        return noisy.masked_fill(overflows & (sums and self.number % 2 == 1), torch.nan)
+        return exact + size * torch.randn(plain.shape, generator=self.noise)
 
 
 def _is_float(x):
@@ -78,7 +87,8 @@ def complaint(ours, references, exact):
     """What is wrong with `ours`, if it is not as good as the `references`. The first is the CPU's."""
     theirs = torch.stack(references)
     is_decided = (kinds(theirs) == kinds(theirs[0])).all(0)
-    if (unlike := is_decided & (kinds(ours) != kinds(theirs[0]))).any():
+    unlike = torch.where(is_decided, kinds(ours) != kinds(theirs[0]), ours.isfinite() & ~theirs.isfinite().any(0))
+    if unlike.any():
         return f"{unlike.sum()} of {ours.numel()} are like {ours[unlike][0]} for {theirs[0][unlike][0]}"
     finite = is_decided & ours.isfinite()
     if not finite.any():
@@ -106,7 +116,10 @@ class Judge:
 
     @functools.cached_property
     def rivals(self):
-        return [self._run(mode=Rival(number)) for number in range(RIVALS)]
+        # Where a score is +inf, the CPU's flash attention may give zeros, and its plain attention gives NaN.
+        with sdpa_kernel(SDPBackend.MATH):
+            plain = [self._run(mode=Rival(number)) for number in range(RIVALS // 4)]
+        return plain + [self._run(mode=Rival(number)) for number in range(RIVALS - len(plain))]
 
     def verdict(self, name, ours):
         """The first measure that `ours` meets. Raises if there is none."""
