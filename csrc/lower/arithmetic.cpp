@@ -15,9 +15,7 @@ Value rounded(Value x) {
 
 Value round_to(Value x, int64_t decimals) {
   const double scale = std::pow(10.0, std::abs(decimals));
-  // Behind a barrier, or XLA would multiply by the inexact reciprocal.
-  const Value factor = barrier({constant(x.dtype(), scale)})[0];
-  return decimals < 0 ? round(x / factor) * factor : round(x * factor) / factor;
+  return decimals < 0 ? round(x / scale) * scale : round(x * scale) / scale;
 }
 
 Value divisor(Value b) {

@@ -84,9 +84,7 @@ std::string compile_options(bool for_cpu, std::string_view program, std::string_
     own = override_option("xla_disable_hlo_passes", field(/*string_field*/ 1, "cse_barrier_expander")) +
           override_option("xla_cpu_prefer_vector_width", field(/*int_field*/ 3, 512));
     // Otherwise a product packs its right operand once for each address, and misses an update in place.
-    own += override_flag("xla_cpu_use_xnnpack", false) +
-           override_option("xla_cpu_experimental_xnn_graph_fusion_mode",
-                           field(/*string_field*/ 1, "XNN_GRAPH_FUSION_MODE_DISABLED"));
+    own += override_flag("xla_cpu_use_xnnpack", false);
   }
   return placement(devices) + own +
          // Otherwise max and min drop NaN.
