@@ -66,6 +66,18 @@ def test_a_graph_with_collectives_is_traced_once():
     ranks.run(2, TRACES)
 
 
+def test_a_failed_op_on_one_rank_invalidates_what_it_feeds_on_all():
+    cases = ("only_what_it_feeds", "a_chain_through_a_broadcast", "a_send", "a_compiled_graph")
+    in_each_mode = [(f"late_errors.{case}", mode) for case in cases for mode in ("FUSED", "STRICT")]
+    ranks.run(4, [*in_each_mode, "late_errors.across_a_mesh"])
+
+
+def test_a_failed_step_on_one_rank_reaches_no_checkpoint_and_no_clean_exit():
+    steps = [("late_errors.a_failed_step", way) for way in ("ddp", "ddp with views", "fsdp")]
+    outputs = ranks.run(2, [*steps, "faults.an_unread_error_at_exit"], statuses=[1, 1])
+    assert all("nothing has raised its error:\nIndexError: index(): " in output for output in outputs)
+
+
 @pytest.mark.long
 def test_training_strictly_compiled_with_options_and_resumed_at_another_size(tmp_path):
     cases = [(way, "STRICT", True) for way in WAYS] + [(way, "FUSED", False, True) for way in WAYS[:3]]
@@ -93,7 +105,8 @@ def test_the_other_parts_of_torch_distributed(size):
 
 
 def test_a_rank_that_dies_gives_the_others_an_error():
-    ranks.run(3, ["faults.death"], statuses=[0, 7, 0])
+    outputs = ranks.run(3, ["faults.death"], statuses=[1, 7, 1])
+    assert all("nothing has raised its error:\nDistBackendError" in output for output in outputs[::2])
 
 
 @pytest.fixture

@@ -82,7 +82,7 @@ OUT_OF_RANGE = {
 
 @pytest.mark.parametrize("bad", [17, -17, 2**32])
 @pytest.mark.parametrize("name", OUT_OF_RANGE)
-def test_an_index_out_of_range_raises_by_the_next_read(name, bad, mode):
+def test_an_index_out_of_range_raises_by_the_next_synchronization(name, bad, mode):
     call, arguments = OUT_OF_RANGE[name], (torch.randn(4, 3), torch.tensor([1, bad]))
     with pytest.raises((IndexError, RuntimeError)) as expected:
         call(*arguments)
@@ -92,7 +92,7 @@ def test_an_index_out_of_range_raises_by_the_next_read(name, bad, mode):
     with pytest.raises(expected.type, match=rf"^{name}\(\): expected indices in .*, got {bad}\n") as raised:
         call(x, index)  # The result is dropped, and the check must still run.
         assert mode is not EagerMode.DEBUG
-        x.cpu()
+        torch.tpu.synchronize()
     assert f"issued at {__file__}:{inspect.getsourcelines(call)[1]}" in str(raised.value)
     assert ("depend on this op are invalid" in str(raised.value)) == (mode is not EagerMode.DEBUG)
     assert_close((x, independent), (arguments[0], arguments[0] * 2))
@@ -116,12 +116,13 @@ def test_in_debug_mode_a_failed_write_changes_nothing():
     assert x.tolist() == [0, 0, 0]
 
 
-def test_the_first_of_several_failures_is_reported_however_late():
+@pytest.mark.filterwarnings("ignore:an op failed")
+def test_several_failures_are_reported_in_order_however_late():
     x = torch.zeros(3, device="tpu")
     with torch.tpu.set_eager_mode(EagerMode.STRICT):
         for index in (0, 5, 1, 6, *[2] * 50):
             x[torch.tensor([index])]
-    with pytest.raises(IndexError, match="got 5"):
+    with pytest.raises(IndexError, match=r"(?s)got 5.*got 6"):
         torch.tpu.synchronize()
 
 
@@ -144,17 +145,17 @@ def test_a_tensor_too_large_is_refused_at_once():
         torch.ones(2**45, device="tpu")
 
 
+@pytest.mark.filterwarnings("ignore:an op failed")
 def test_a_program_too_large_loses_only_what_depends_on_the_op_at_fault():
     updated = torch.ones(3).to("tpu").add_(1)
     # The attention weights take terabytes, though no tensor does. So few queries are not split into blocks.
     queries, keys = torch.randn(1, 1024, 500, 1).to("tpu"), torch.randn(1, 1, 2**20, 1).to("tpu")
     dependent = F.scaled_dot_product_attention(queries, keys, keys, enable_gqa=True)[0, 0, :3, 0] + updated
     later = updated * 2
-    with pytest.raises(torch.OutOfMemoryError, match=r"attention\(\) issued at .*test_errors.py:\d+ does not fit"):
-        later.cpu()
-    assert (updated.tolist(), later.tolist()) == ([2] * 3, [4] * 3)
-    with pytest.raises(torch.OutOfMemoryError, match="does not fit"):
-        (dependent + 1).cpu()
+    assert (later.tolist(), updated.tolist()) == ([4] * 3, [2] * 3)
+    for read in (torch.tpu.synchronize, dependent.cpu, (dependent + 1).cpu):
+        with pytest.raises(torch.OutOfMemoryError, match=r"attention\(\) issued at .*test_errors.py:\d+ does not fit"):
+            read()
 
 
 @pytest.mark.parametrize(

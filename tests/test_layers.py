@@ -33,6 +33,7 @@ MAY_IMPORT = {
     ".": set(),
     "_decompositions": set(),
     "_inspection": set(),
+    "_late_errors": set(),
     "_rehearsal": set(),
     "_kernels": {"_decompositions"},
     "_compile": {"_decompositions", "_kernels"},

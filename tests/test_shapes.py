@@ -147,6 +147,13 @@ def test_a_hint_that_equals_the_size_of_a_launchs_own_arrays(size):
     assert counts["compiles"] <= 2
 
 
+def test_a_hint_that_equals_the_size_of_a_report_of_several_checks():
+    table, ids = torch.randn(50, 9), torch.randint(50, (4, 1))
+    torch.tpu.mark_dynamic(marked := ids.tpu(), 0)
+    moved = table.tpu()
+    assert_close(F.embedding(marked, moved) + moved[marked], 2 * table[ids])
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint32])
 @pytest.mark.parametrize("ends_in_a_check", [False, True])
 def test_a_hint_on_an_array_that_looks_like_a_launchs_own(dtype, ends_in_a_check):

@@ -63,6 +63,25 @@ def test_a_fused_program_that_does_not_fit_is_split(is_hidden):
     run_strictly(script, STRICT_PLUGIN_LIMIT=(300 if is_hidden else 30) * MIB)
 
 
+def test_a_program_that_fails_is_raised_to_the_readers_of_its_results():
+    script = """
+        x, other = torch.ones(3).to("tpu"), torch.ones(2).to("tpu")
+        torch.tpu.synchronize()
+        for name in ("PJRT_LoadedExecutable_Execute", "PJRT_Event_Await"):
+            lost = x * 2
+            strict_plugin.fail(name, count=1000)
+            torch.tpu.Stream().query()
+            _C.drain()
+            assert strict_plugin.fail("") and (other + 1).tolist() == [2, 2]
+            for read in (lost.cpu, lost.cpu, (lost + 1).cpu, lambda: lost.to("tpu:1").cpu()):
+                with pytest.raises(RuntimeError, match=r"(?s)(?=.*mul\\(\\)).*injected"):
+                    read()
+            torch.tpu.synchronize()
+            assert lost.zero_().tolist() == [0, 0, 0]
+    """
+    run_strictly("\n        from torchtpu import _C" + script)
+
+
 def test_a_failure_of_any_call_is_raised_or_survived_and_leaks_nothing(tmp_path):
     script = """
         import os, pathlib, warnings

@@ -134,7 +134,7 @@ void bind_execution(py::module_& m) {
         }));
   m.def("leave", wrap_pybind_function_no_gil([] {
           leave();
-          device::report_notices();
+          device::report_notices(/*with_failures=*/false);
         }));
   m.def("stats", stats);
   m.def("reset_stats", reset_stats);
@@ -158,6 +158,7 @@ PYBIND11_MODULE(_C, m) {
   torchtpu::bindings::bind_compilation(m);
   torchtpu::bindings::bind_decompositions(m);
   torchtpu::bindings::bind_distributed(m);
+  torchtpu::bindings::bind_errors(m);
   torchtpu::bindings::bind_graphs(m);
   torchtpu::bindings::bind_inspection(m);
   torchtpu::bindings::bind_kernels(m);

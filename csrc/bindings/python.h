@@ -17,6 +17,7 @@ void install_interpreter(std::vector<std::string> internals, std::vector<std::st
 void bind_compilation(pybind11::module_& module);
 void bind_decompositions(pybind11::module_& module);
 void bind_distributed(pybind11::module_& module);
+void bind_errors(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_inspection(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);

@@ -2,6 +2,7 @@
 
 #include "device/access.h"
 #include "device/generator.h"
+#include "device/validity.h"
 #include "engine/queue.h"
 #include "engine/runtime.h"
 #include "engine/trace.h"
@@ -45,11 +46,17 @@ engine::ValueList call(const lower::Lowered& lowered, const Signature& signature
   if (!has_checks && !routine && lowered.function->results().empty()) return {};
   call.inputs.reserve(lowered.inputs.size());
   for (const size_t operand : lowered.inputs) call.inputs.push_back(read(signature.operands[operand]->toTensor()));
-  engine::ValueList values =
-      routine ? routine->record(signature.device, call) : engine::record(signature.device, std::move(call));
+  engine::ValueList values;
+  if (routine) {
+    values = routine->record(signature.device, call);
+  } else if (Assertions* assertions = lowered.function->results().empty() ? Assertions::current() : nullptr) {
+    assertions->record(signature.device, std::move(call));
+  } else {
+    values = engine::record(signature.device, std::move(call));
+  }
   // In Debug mode a failed check raises before anything is written.
   if (has_checks && engine::mode == engine::Mode::Debug && !engine::Trace::current()) {
-    engine::Queue::of(signature.device).synchronize(/*with_collectives=*/false);
+    engine::Queue::of(signature.device).complete_op();
   }
   engine::ValuePtr* next = values.end() - lowered.assigned.size();
   for (const size_t operand : lowered.assigned) write(signature.operands[operand]->toTensor(), std::move(*next++));

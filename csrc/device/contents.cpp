@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/memo.h"
+#include "engine/flow.h"
 #include "engine/transfer.h"
 
 namespace torchtpu::device {
@@ -17,7 +18,33 @@ lower::ViewPlan plan_for(const Range& range, const View& view) {
   return {range.geometry, view.geometry, (view.start - range.start) / ir::item_size(view.geometry.dtype)};
 }
 
+bool is_row_major(const Geometry& geometry) {
+  int64_t stride = 1;
+  for (size_t dim = geometry.sizes.size(); dim-- > 0; stride *= geometry.sizes[dim]) {
+    if (geometry.sizes[dim] > 1 && geometry.strides[dim] != stride) return false;
+  }
+  return true;
+}
+
+// An invalid piece leaves its neighbours valid.
+ir::FunctionPtr join_apart(const std::vector<lower::Piece>& pieces, const Geometry& whole) {
+  engine::Flow flow{.parts = {{}}, .results = {static_cast<int32_t>(pieces.size())}};
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const View view{pieces[i].geometry, pieces[i].start};
+    flow.parts.push_back({.operand_count = 2, .window = window_of({0, whole}, view, /*is_dense=*/true)});
+    flow.operands.insert(flow.operands.end(), {static_cast<int32_t>(i), engine::Flow::input(i)});
+  }
+  return with_flow(lower::join_pieces(pieces, whole), std::move(flow));
+}
+
 }  // namespace
+
+engine::Window window_of(const lower::Piece& range, const View& view, bool is_dense) {
+  using Kind = engine::Window::Kind;
+  if (!is_row_major(range.geometry)) return {};
+  const Kind kind = is_row_major(view.geometry) ? Kind::Exact : is_dense ? Kind::Shuffled : Kind::Sparse;
+  return {kind, {view.start - range.start, view.end() - range.start}, range.geometry.bytes()};
+}
 
 engine::ValuePtr Contents::read(const View& view) {
   const std::scoped_lock lock(mutex_);
@@ -30,10 +57,14 @@ engine::ValuePtr Contents::read(const View& view) {
     ir::Hash key;
     range->geometry.add_to(key);
     view.geometry.add_to(key);
-    return call_helper(device_, "view", key, [&] { return plan_for(*range, view).read(); }, {range->value});
+    return call_helper(
+        device_, "view", key, [&] { return plan_for(*range, view).read(); }, {range->value}, {},
+        window_of(*range, view));
   }
   const lower::ViewPlan plan = plan_for(*range, view);
-  return call_helper(device_, "view", plan.key(), [&] { return plan.read(); }, {range->value}, plan.offsets());
+  return call_helper(
+      device_, "view", plan.key(), [&] { return plan.read(); }, {range->value}, plan.offsets(),
+      window_of(*range, view));
 }
 
 void Contents::write(const View& view, bool is_dense, engine::ValuePtr value) {
@@ -55,7 +86,7 @@ void Contents::write(const View& view, bool is_dense, engine::ValuePtr value) {
   const lower::ViewPlan plan = plan_for(*range, view);
   engine::ValuePtr updated = call_helper(
       device_, "write to a view", plan.key(), [&] { return plan.write(); }, {range->value, std::move(value)},
-      plan.offsets());
+      plan.offsets(), window_of(*range, view, is_dense));
   updated->replaces(*range->value);
   *range = {{range->start, plan.written()}, std::move(updated)};
 }
@@ -126,9 +157,9 @@ void Contents::settle(const View& view) {
     const ir::DType dtype = divides ? whole.dtype : ir::DType::Byte;
     whole = Geometry::contiguous({dtype, {bytes_ / ir::item_size(dtype)}});
   }
-  const bool is_row_major = whole.matches(Geometry::contiguous(whole.type()));
   ranges_ = {
-      {{0, whole}, engine::upload(device_, whole.type(), staged_->data(), is_row_major ? ir::Dims() : whole.strides)}};
+      {{0, whole},
+       engine::upload(device_, whole.type(), staged_->data(), is_row_major(whole) ? ir::Dims() : whole.strides)}};
   staged_.reset();
 }
 
@@ -175,7 +206,7 @@ Range& Contents::join(std::span<Range> parts, int64_t start, const Geometry& who
     values.push_back(range.value);
   }
   engine::ValuePtr joined =
-      call_helper(device_, "join", key, [&] { return lower::join_pieces(pieces, whole); }, std::move(values));
+      call_helper(device_, "join", key, [&] { return join_apart(pieces, whole); }, std::move(values));
   Range* place = ranges_.erase(parts.data(), parts.data() + parts.size());
   return *ranges_.insert(place, Range{{start, whole}, std::move(joined)});
 }

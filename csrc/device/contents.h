@@ -24,6 +24,9 @@ struct Range : lower::Piece {
   int64_t end() const { return start + geometry.bytes(); }
 };
 
+// Where `view` lies in the value of `range`. That is not told unless the value is laid out in its own order.
+engine::Window window_of(const lower::Piece& range, const View& view, bool is_dense = false);
+
 class Contents {
  public:
   Contents(c10::DeviceIndex device, int64_t bytes) : device_(device), bytes_(bytes) {}

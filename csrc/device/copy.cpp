@@ -9,6 +9,7 @@
 #include "device/access.h"
 #include "device/guard.h"
 #include "device/scope.h"
+#include "device/validity.h"
 #include "engine/queue.h"
 #include "engine/rehearsal.h"
 #include "engine/transfer.h"
@@ -20,15 +21,17 @@ using at::Tensor;
 
 std::span<std::byte> bytes_of(const Tensor& host) { return {static_cast<std::byte*>(host.data_ptr()), host.nbytes()}; }
 
-void download(const engine::ValuePtr& value, const Tensor& host) {
-  engine::Queue::of(value->device).download(value, bytes_of(host), is_on_side_stream(value->device));
-  if (engine::rehearsing) interpreter().observe(value->is_placeholder ? "placeholder read" : "read");
-  report_notices();
+void download(const engine::ValuePtr& value, const Tensor& host, engine::Extent used = {}) {
+  run_as_wait([&] {
+    if (const Assertions* assertions = Assertions::current()) assertions->expect_held();
+    engine::Queue::of(value->device).download(value, bytes_of(host), is_on_side_stream(value->device), used);
+    if (engine::rehearsing) interpreter().observe(value->is_placeholder ? "placeholder read" : "read");
+  });
 }
 
-Tensor download(const engine::ValuePtr& value) {
+Tensor download(const engine::ValuePtr& value, engine::Extent used = {}) {
   Tensor host(at::detail::empty_cpu(value->type.shape, value->type.dtype));
-  download(value, host);
+  download(value, host, used);
   return host;
 }
 
@@ -123,7 +126,7 @@ Tensor to_host(const Tensor& tensor) {
   if (!range || range->geometry.bytes() > std::max(4 * view.geometry.bytes(), kCheapBytes))
     return download(read(tensor));
 
-  Tensor base = download(range->value);
+  Tensor base = download(range->value, window_of(*range, view).extent);
   if (!geometry_of(base).matches(range->geometry)) {
     base = Tensor(at::detail::empty_strided_cpu(base.sizes(), range->geometry.strides, base.scalar_type())).copy_(base);
   }

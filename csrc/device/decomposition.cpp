@@ -6,6 +6,7 @@
 
 #include "device/access.h"
 #include "device/scope.h"
+#include "device/validity.h"
 #include "engine/trace.h"
 
 namespace torchtpu::device {
@@ -85,6 +86,7 @@ lower::Lowered trace_decomposition(const Implementation& implementation, const A
 
 std::vector<at::Tensor> run_decomposition(const Implementation& implementation, const Arguments& arguments) {
   std::vector<at::Tensor> outputs;
+  Assertions assertions(implementation.name.c_str());
   run_with_plain_dispatch([&] {
     // Aliases that autograd does not know: the op's own formula applies, not those of its parts.
     std::vector<c10::IValue> stack;
@@ -103,8 +105,8 @@ std::vector<at::Tensor> run_decomposition(const Implementation& implementation, 
   });
   for (at::Tensor& output : outputs) {
     if (is_tpu(output))
-      output =
-          new_tensor(output.device().index(), dense_geometry_of(output), output.numel() > 0 ? read(output) : nullptr);
+      output = new_tensor(output.device().index(), dense_geometry_of(output),
+                          output.numel() > 0 ? assertions.guard(read(output)) : nullptr);
   }
   return outputs;
 }

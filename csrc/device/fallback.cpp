@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/Resize.h>
+#include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -135,6 +136,10 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       host.emplace_back(host_generator(given[i], device.index()));
     } else if (given[i].isDevice()) {
       host.emplace_back(c10::Device(c10::kCPU));
+    } else if (parameters[i].is_out()) {
+      // It is overwritten unread, and may be invalid until then.
+      const auto blank = [](const at::Tensor& t) { return is_tpu(t) ? at::zeros_like(t, at::kCPU) : t.cpu(); };
+      host.push_back(map_tensors(given[i], blank));
     } else {
       host.push_back(map_tensors(given[i], [](const at::Tensor& tensor) { return tensor.cpu(); }));
     }

@@ -10,6 +10,7 @@
 #include "device/lowering.h"
 #include "device/memo.h"
 #include "device/scope.h"
+#include "engine/flow.h"
 
 namespace torchtpu::device {
 namespace {
@@ -87,6 +88,7 @@ class Composition {
         whole.inputs.push_back(number);
       }
       inputs.push_back(inputs_[number]);
+      flow_.operands.push_back(engine::Flow::input(inputs.back().node().attrs[0][0]));
     }
     for (SlotSource source : part.slots) {
       const ir::Slot& slot = part.function->slots()[slots.size()];
@@ -99,12 +101,14 @@ class Composition {
       }
       slots.push_back(shared);
     }
+    flow_.parts.push_back({part.function, static_cast<uint32_t>(inputs.size())});
+    flow_.results.push_back(static_cast<int32_t>(results_.size()));
     results_.push_back(builder_.call(*part.function, inputs, slots).at(0));
     return part.requirements.empty();
   }
 
   lower::Lowered finish() && {
-    whole.function = builder_.finish(results_);
+    whole.function = with_flow(builder_.finish(results_), std::move(flow_));
     return std::move(whole);
   }
 
@@ -116,6 +120,7 @@ class Composition {
   std::map<size_t, ir::Value> inputs_;
   std::map<std::tuple<size_t, SlotSource::Kind, ir::DType, std::optional<ir::DType>>, ir::Value> slots_;
   ir::Values results_;
+  engine::Flow flow_;
 };
 
 }  // namespace

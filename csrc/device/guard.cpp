@@ -106,8 +106,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void synchronizeStream(const c10::Stream& stream) const override { synchronizeDevice(stream.device_index()); }
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    Queue::of(index_of(tpu(index))).synchronize();
-    report_notices();
+    run_as_wait([&] { Queue::of(index_of(tpu(index))).synchronize(); });
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex index, c10::EventFlag flag) const override {

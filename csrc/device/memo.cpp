@@ -62,12 +62,15 @@ std::vector<std::string> take_collisions() {
 
 engine::ValuePtr call_helper(c10::DeviceIndex device, const char* purpose, ir::Hash key,
                              c10::function_ref<ir::FunctionPtr()> make, engine::ValueList inputs,
-                             c10::SmallVector<uint64_t, 2> scalars, std::source_location caller) {
+                             c10::SmallVector<uint64_t, 2> scalars, const engine::Window& window,
+                             std::source_location caller) {
   static auto& memo = *new Memo<ir::FunctionPtr>(1 << 14);
   key.add(reinterpret_cast<uintptr_t>(caller.file_name())).add(caller.line());
   ir::FunctionPtr function = *memo.find_or_make(purpose, key, make);
   scalars.resize(function->slots().size());
-  return std::move(engine::record(device, {std::move(function), std::move(inputs), std::move(scalars), {purpose}})[0]);
+  engine::Call call{std::move(function), std::move(inputs), std::move(scalars), {purpose}};
+  call.window = window;
+  return std::move(engine::record(device, std::move(call))[0]);
 }
 
 }  // namespace torchtpu::device

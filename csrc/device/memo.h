@@ -45,7 +45,7 @@ class Memo {
 // nothing. `purpose` names the call to the user. Slots beyond `scalars` get 0.
 engine::ValuePtr call_helper(c10::DeviceIndex device, const char* purpose, ir::Hash key,
                              c10::function_ref<ir::FunctionPtr()> make, engine::ValueList inputs,
-                             c10::SmallVector<uint64_t, 2> scalars = {},
+                             c10::SmallVector<uint64_t, 2> scalars = {}, const engine::Window& window = {},
                              std::source_location caller = std::source_location::current());
 
 }  // namespace torchtpu::device

@@ -49,7 +49,19 @@ void run_as_op(c10::DeviceIndex device, bool tracks_gradient, c10::function_ref<
   }
   const engine::Mode mode = engine::mode;
   if (mode == engine::Mode::Strict) queue.flush("Strict mode");
-  if (mode == engine::Mode::Debug) queue.synchronize(/*with_collectives=*/false);
+  if (mode == engine::Mode::Debug) queue.complete_op();
+  report_notices();
+}
+
+void run_as_wait(c10::function_ref<void()> body) {
+  try {
+    body();
+  } catch (const c10::IndexError& error) {
+    TORCH_CHECK(!interpreter().is_iterating || !interpreter().is_iterating(), error.what_without_backtrace(),
+                "\n  This is no IndexError, because that would silently end the iteration over __getitem__.");
+    throw;
+  }
+  engine::warn_of_unseen(/*at_once=*/true);
   report_notices();
 }
 
@@ -59,7 +71,8 @@ const char* user_line() {
 }
 
 // One that raises must not cost the others their hearing.
-void report_notices() {
+void report_notices(bool with_failures) {
+  if (with_failures) engine::warn_of_unseen(/*at_once=*/false);
   std::exception_ptr raised;
   for (engine::Notice& notice : engine::take_notices()) {
     if (!notice.line) notice.line = user_line();

@@ -16,6 +16,9 @@ namespace torchtpu::device {
 // `tracks_gradient` says whether an operand requires a gradient.
 void run_as_op(c10::DeviceIndex device, bool tracks_gradient, c10::function_ref<void()> body);
 
+// Runs `body`, which waits for the device and may raise a late error. Then warns of those that are still unseen.
+void run_as_wait(c10::function_ref<void()> body);
+
 // Runs `body` with the thread's dispatch state as a new thread has it: no modes, no autocast and no transforms.
 void run_with_plain_dispatch(c10::function_ref<void()> body);
 
@@ -24,6 +27,7 @@ struct Interpreter {
   engine::Place (*find_place)() = [] { return engine::Place{"an unknown line"}; };
   std::function<void(const std::string&)> warn;
   std::function<void(const engine::Notice&)> tell;  // All notices but warnings, each with a line.
+  std::function<bool()> is_iterating;  // Whether Python would take an IndexError for the end of a sequence.
   // Only in a rehearsal. The events are "op", which is answered with the op's origin, "read", "placeholder read" and
   // the name of an op that falls back.
   std::function<std::string(const std::string& event)> observe;
@@ -33,6 +37,6 @@ Interpreter& interpreter();
 const char* user_line();
 
 // Passes on what the engine has had to say.
-void report_notices();
+void report_notices(bool with_failures = true);
 
 }  // namespace torchtpu::device

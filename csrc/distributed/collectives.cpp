@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "device/validity.h"
+
 namespace torchtpu::distributed {
 namespace {
 
@@ -100,14 +102,16 @@ void Collectives::expect_one_each(const Tensors& tensors, const Tensor& x) const
 void Collectives::all_reduce(const Tensor& x, const ReduceOp& op) { assign(x, reduced(Prim::AllReduce, x, op)); }
 
 void Collectives::reduce(const Tensor& x, const ReduceOp& op, int64_t root) {
-  const Tensor is_root = at::full({}, take_root(root), x.options().dtype(at::kBool));
-  assign(x, at::where(is_root, reduced(Prim::AllReduce, x, op), flat(x)));
+  const bool keeps = take_root(root);
+  const Tensor is_root = at::full({}, keeps, x.options().dtype(at::kBool));
+  assign(x, at::where(is_root, device::valid_unless(keeps, reduced(Prim::AllReduce, x, op)), flat(x)));
 }
 
 // Neither plugin has a broadcast.
 void Collectives::broadcast(const Tensor& x, int64_t root) {
-  const Tensor is_root = at::full({}, take_root(root), x.options().dtype(at::kBool));
-  const Tensor mine = at::where(is_root, flat(x), at::zeros({}, x.options()));
+  const bool gives = take_root(root);
+  const Tensor is_root = at::full({}, gives, x.options().dtype(at::kBool));
+  const Tensor mine = at::where(is_root, device::valid_unless(gives, flat(x)), at::zeros({}, x.options()));
   assign(x, channel_.issue(request_, Prim::AllReduce, mine, Reduction::Only));
 }
 

@@ -53,8 +53,10 @@ Hints exchange_hints(const std::function<void(Hints&)>& change) {
 // A launch's packed scalars, their slices and its report of checks, which are never padded. They come last.
 std::set<const ir::Type*> own_arrays(const ir::Function& exact) {
   std::set<const ir::Type*> own;
-  if (!exact.results().empty() && exact.type(exact.results().back()) == ir::Type{ir::DType::Long, {2}}) {
-    own.insert(&exact.type(exact.results().back()));
+  for (const ir::Node& node : exact.nodes()) {
+    if (node.prim != ir::Prim::Concatenate || exact.results().empty() || node.result != exact.results().back())
+      continue;
+    if (node.types[0] == ir::Type{ir::DType::Long, {std::ssize(node.operands)}}) own.insert(node.types.data());
   }
   const ir::Type* packed = exact.inputs().empty() ? nullptr : &exact.inputs().back();
   if (!packed || packed->dtype != ir::DType::UInt32 || packed->rank() != 1) return own;

@@ -28,7 +28,8 @@ struct Team {
 // How far a collective has got. It belongs to the device's queue, under its lock.
 struct Progress {
   std::shared_ptr<const Launch> launch;
-  std::exception_ptr failure;
+  VerdictPtr verdict;  // That of the launch.
+  Taint failure;       // Why there is no launch.
 };
 
 struct Collective {

@@ -113,7 +113,7 @@ bool Executor::try_launch(const Plan& plan, const Program& program) {
   const auto has_buffer = [](const Value* input) { return static_cast<bool>(input->buffer); };
   if (!std::ranges::all_of(plan.inputs, has_buffer)) return false;
   try {
-    running_.push_back(std::make_shared<const Launch>(device_, plan, program));
+    running_.emplace_back(device_, plan, std::make_shared<const Launch>(device_, plan, program));
   } catch (const std::exception&) {
     return false;
   }
@@ -123,18 +123,27 @@ bool Executor::try_launch(const Plan& plan, const Program& program) {
 
 bool Executor::is_ready_for(const Program& program) const { return waiting_.empty() && is_ready(program); }
 
-std::shared_ptr<const Launch> Executor::launch_exactly(const Plan& plan, const Program& program) {
+const Inquiry& Executor::launch_exactly(const Plan& plan, const Program& program, Hearing hearing) {
   for (const Value* input : plan.inputs)
     TORCH_CHECK(input->buffer, "an earlier program did not give one of its inputs");
-  auto launch = running_.emplace_back(std::make_shared<const Launch>(device_, plan, program));
   reap();
-  return launch;
+  return running_.emplace_back(device_, plan, std::make_shared<const Launch>(device_, plan, program),
+                               std::move(hearing));
 }
 
-void Executor::fail(const Call& call, const std::exception_ptr& error) {
-  if (!unraised_) unraised_ = error;
+Taint Executor::blame(const Call& call, const std::exception_ptr& error) const {
+  const std::shared_ptr<Failure> failure = failure_from(error);
+  failure->device = device_;
+  failure->watcher = call.site.watcher;
+  failure->step = counters.steps;
+  enter(failure);
+  return taint_of(failure);
+}
+
+void Executor::lose(const Call& call, const Taint& taint) {
+  const VerdictPtr verdict = verdict_of(taint, /*is_lost=*/true);
   for (const ValuePtr& output : call.outputs) {
-    output->failure = error;
+    output->verdict = verdict;
     output->stage = Value::Stage::Launched;
   }
 }
@@ -188,8 +197,8 @@ void Executor::launch_with_care(std::span<Call> run) {
 void Executor::launch_or_wait_for_room(const Plan& plan) {
   const ProgramPtr program = Catalog::live().program_for(plan);
   if (try_launch(plan, *program)) return;
-  for (const auto& launch : running_) launch->outcome();
-  running_.push_back(std::make_shared<const Launch>(device_, plan, *program));
+  for (const Inquiry& inquiry : running_) inquiry.launch()->outcome();
+  running_.emplace_back(device_, plan, std::make_shared<const Launch>(device_, plan, *program));
 }
 
 void Executor::give_up(const Plan& plan, const std::exception& error) {
@@ -203,14 +212,21 @@ void Executor::give_up(const Plan& plan, const std::exception& error) {
                              : " failed on the tpu device, and tensors that depend on it are invalid"),
           can_retry ? "" : save(plan));
   } catch (const c10::Error&) {
-    if (!can_retry) return fail(call, std::current_exception());
-    if (!unraised_) unraised_ = std::current_exception();
+    const Taint taint = blame(call, std::current_exception());
+    if (!can_retry) return lose(call, taint);
+    taint->front().failure->is_seen = call.is_excused;
     defer(call);
+    for (const ValuePtr& output : call.outputs) output->verdict = verdict_of(taint);
   }
 }
 
 void Executor::defer(Call call) {
-  for (const ValuePtr& output : call.outputs) output->stage = Value::Stage::Deferred;
+  const auto lacks_room = [](const ValuePtr& x) { return x->stage == Value::Stage::Deferred && x->verdict; };
+  const auto* cause = std::ranges::find_if(call.inputs, lacks_room);
+  for (const ValuePtr& output : call.outputs) {
+    output->stage = Value::Stage::Deferred;
+    if (cause != call.inputs.end()) output->verdict = (*cause)->verdict;
+  }
   deferred_.push_back(std::move(call));
 }
 
@@ -219,8 +235,16 @@ Calls Executor::recall(const Calls& run, const Value* wanted) {
   drop_dead_calls(deferred_, /*keep_checks=*/false);
   const bool is_wanted = wanted && wanted->stage == Value::Stage::Deferred;
   if (!is_wanted && std::ranges::none_of(run, reads_deferred)) return {};
+  // The next try takes the place of the last. If it fails too, that is news only if the last was.
+  for (Call& call : deferred_) {
+    const Taint shortage = reads_deferred(call) ? nullptr : call.outputs[0]->taint();
+    if (shortage) call.is_excused = shortage->front().failure->is_seen.exchange(true);
+  }
   for (const Call& call : deferred_) {
-    for (const ValuePtr& output : call.outputs) output->stage = Value::Stage::Pending;
+    for (const ValuePtr& output : call.outputs) {
+      output->stage = Value::Stage::Pending;
+      output->verdict = nullptr;
+    }
     // This program does use what its steps leave behind, and should not compute it twice again.
     if (call.ignores_checks) defers_outputs_ = false;
   }
@@ -249,24 +273,29 @@ void Executor::wait_for_compiler(std::unique_lock<std::mutex>& lock) {
 void Executor::wait(std::unique_lock<std::mutex>& lock, const Value* value) {
   if (!value || !value->buffer) catch_up(lock);
   if (running_.empty()) return;
-  std::vector running(running_.begin(), running_.end());
-  if (value) std::erase_if(running, [&](const auto& launch) { return launch->number() > value->launch; });
+  const uint64_t last = !value ? latest()->number() : value->verdict ? value->verdict->launch : 0;
+  std::vector<std::shared_ptr<const Launch>> launches;
+  for (const Inquiry& inquiry : running_) {
+    if (inquiry.launch()->number() <= last) launches.push_back(inquiry.launch());
+  }
   lock.unlock();
-  for (const auto& launch : running) launch->wait();
+  for (const auto& launch : launches) launch->wait();
   lock.lock();
-  reap();
+  for (reap(); !running_.empty() && running_.front().launch()->number() <= last; reap()) {
+    const std::function<void()> wait_a_while = running_.front().waiter();
+    lock.unlock();
+    wait_a_while();
+    lock.lock();
+  }
 }
 
-void Executor::raise_error() {
-  if (unraised_) std::rethrow_exception(std::exchange(unraised_, nullptr));
+bool Executor::may_fail_a_check() const {
+  return std::ranges::any_of(running_, &Inquiry::has_checks) ||
+         std::ranges::any_of(waiting_, [](const Job& job) { return job.plan.check_count > 0; });
 }
-
-bool Executor::may_fail_a_check() const { return unraised_ || std::ranges::any_of(running_, &Launch::has_checks); }
 
 void Executor::reap() {
-  for (; !running_.empty() && running_.front()->is_done(); running_.pop_front()) {
-    if (!unraised_) unraised_ = running_.front()->outcome();
-  }
+  while (!running_.empty() && running_.front().conclude()) running_.pop_front();
 }
 
 }  // namespace torchtpu::engine

@@ -4,7 +4,7 @@
 #include <deque>
 #include <mutex>
 
-#include "engine/launch.h"
+#include "engine/inquiry.h"
 
 namespace torchtpu::engine {
 
@@ -22,10 +22,13 @@ class Executor {
 
   // Launches now, or raises. All that was submitted must have been launched, and `program` compiled.
   bool is_ready_for(const Program& program) const;
-  std::shared_ptr<const Launch> launch_exactly(const Plan& plan, const Program& program);
+  const Inquiry& launch_exactly(const Plan& plan, const Program& program, Hearing hearing);
 
-  // Makes the results of `call` invalid. The next read raises `error`.
-  void fail(const Call& call, const std::exception_ptr& error);
+  // Lists `error` as a failure of `call`.
+  Taint blame(const Call& call, const std::exception_ptr& error) const;
+
+  // Leaves the results of `call` invalid, and without data.
+  static void lose(const Call& call, const Taint& taint);
 
   // Gives back the deferred calls if `wanted` or a call of `run` needs one of them. They must then run first.
   Calls recall(const Calls& run, const Value* wanted);
@@ -40,14 +43,15 @@ class Executor {
   void catch_up(std::unique_lock<std::mutex>& lock);
 
   // Waits for all that has been submitted so far, or only for the launches up to the one that gives `value`.
+  // Their verdicts are known afterwards.
   void wait(std::unique_lock<std::mutex>& lock, const Value* value = nullptr);
 
-  // Raises the first error that has not been raised yet.
-  void raise_error();
+  // Concludes the launches that have ended.
+  void reap();
 
   bool may_fail_a_check() const;
   bool is_waiting() const { return !waiting_.empty(); }
-  std::shared_ptr<const Launch> latest() const { return running_.empty() ? nullptr : running_.back(); }
+  std::shared_ptr<const Launch> latest() const { return running_.empty() ? nullptr : running_.back().launch(); }
 
  private:
   struct Job {
@@ -64,16 +68,14 @@ class Executor {
   void launch_or_wait_for_room(const Plan& plan);
   void give_up(const Plan& plan, const std::exception& error);
   void defer(Call call);
-  void reap();
 
   const c10::DeviceIndex device_;
   std::deque<Job> waiting_;  // For their programs, or for those of earlier jobs.
   size_t waiting_calls_ = 0;
   uint64_t jobs_done_ = 0;
-  std::deque<std::shared_ptr<const Launch>> running_;
+  std::deque<Inquiry> running_;
   Calls deferred_;
   bool defers_outputs_ = true;
-  std::exception_ptr unraised_;
 };
 
 }  // namespace torchtpu::engine

@@ -7,6 +7,7 @@
 #include "engine/carrier.h"
 #include "engine/interrupts.h"
 #include "engine/rehearsal.h"
+#include "engine/steward.h"
 #include "engine/terms.h"
 #include "engine/transfer.h"
 
@@ -136,7 +137,7 @@ Gate::Turn Gate::take_turn(Batch& batch) {
     Catalog::live().buckets().raise_floor(batch.draft->structure, static_cast<int64_t>(batch.ticket->offer.wish));
   }
   if (!batch.is_alone()) return Turn::Refused;
-  fail(batch, failure_of(*batch.first, verdict, has_timed_out));
+  lose(batch, executor_.blame(batch.run[0], failure_of(*batch.first, verdict, has_timed_out)));
   return Turn::Gone;
 }
 
@@ -154,7 +155,7 @@ bool Gate::offer(Batch& batch) {
   peers::Liaison& liaison = *batch.first->team->liaison;
   if (batch.is_alone() && plan.calls.empty()) {
     liaison.offer({Offer::Kind::Talk, {batch.first->seat}, ir::Hash().add(liaison.rank())});
-    fail(batch, batch.run[0].inputs[0]->failure);
+    lose(batch, batch.run[0].inputs[0]->taint());
     return false;
   }
   const auto is_linked = [](const Call* call) { return links(*call); };
@@ -193,6 +194,10 @@ bool Gate::launch(Batch& batch) {
   const auto release = [liaison, ticket = batch.ticket] { liaison->release(*ticket); };
   if (!batch.plan) throw std::logic_error("a batch reached its launch without a plan");
   Plan& plan = *batch.plan;
+  const auto hearing = [&] {
+    return Hearing(batch.first->team, batch.ticket->offer.seats, std::ranges::count_if(batch.run, links));
+  };
+  bool has_started = false;
   try {
     if (!batch.program) {
       const Catalog::Draft* padded = batch.draft && batch.draft->padding ? batch.draft.get() : nullptr;
@@ -202,10 +207,15 @@ bool Gate::launch(Batch& batch) {
     if (!executor_.is_ready_for(*batch.program) || !liaison->verdict(*batch.ticket).is_due) return false;
     if (!plan.circle->is_wired) carry_next(plan.calls);
     set_stage(batch.run, Value::Stage::Pending);
-    const std::shared_ptr<const Launch> started = executor_.launch_exactly(plan, *batch.program);
+    const Inquiry& inquiry = executor_.launch_exactly(plan, *batch.program, hearing());
+    has_started = true;
+    const std::shared_ptr<const Launch> started = inquiry.launch();
     for (const Call* call : plan.calls) {
-      if (call->collective) call->collective->progress->launch = started;
+      if (call->collective) *call->collective->progress = {started, inquiry.verdict()};
     }
+    // The other ranks wait to hear how it went, whatever this rank's host does next.
+    started->on_done(wake_steward);
+    started->on_report(wake_steward);
     // A chip runs programs in the order of their launch, and the CPU plugin need not.
     plan.circle->is_wired ? release() : started->on_done(release);
   } catch (const std::exception& error) {
@@ -215,7 +225,9 @@ bool Gate::launch(Batch& batch) {
       raise(batch.run[0].outputs.empty() ? plan.inputs[0]->device : batch.run[0].outputs[0]->device, error,
             c10::str("the program with ", describe(*batch.first), ", could not start, and its results are invalid"));
     } catch (const c10::Error&) {
-      fail(batch, std::current_exception());
+      const Taint loss = executor_.blame(batch.run[0], std::current_exception());
+      if (!has_started) hearing().withdraw(loss);
+      lose(batch, loss);
     }
     return true;
   }
@@ -226,10 +238,10 @@ bool Gate::launch(Batch& batch) {
   return true;
 }
 
-void Gate::fail(Batch& batch, const std::exception_ptr& error) {
+void Gate::lose(Batch& batch, const Taint& taint) {
   for (const Call& call : batch.run) {
-    if (call.collective) call.collective->progress->failure = error;
-    executor_.fail(call, error);
+    if (call.collective) call.collective->progress->failure = taint;
+    Executor::lose(call, taint);
   }
 }
 

@@ -67,7 +67,7 @@ class Gate {
   bool offer(Batch& batch);
   bool launch(Batch& batch);
   void pass(Calls run);
-  void fail(Batch& batch, const std::exception_ptr& error);
+  static void lose(Batch& batch, const Taint& taint);
   static bool is_overdue(const Batch& batch);
 
   using Values = ska::flat_hash_set<const Value*>;

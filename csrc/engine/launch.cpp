@@ -1,7 +1,6 @@
 #include "engine/launch.h"
 
 #include <c10/core/Allocator.h>
-#include <c10/util/StringUtil.h>
 
 #include <algorithm>
 
@@ -12,25 +11,6 @@
 #include "engine/transfer.h"
 
 namespace torchtpu::engine {
-namespace {
-
-[[noreturn]] void raise_check(const ir::Check& check, int64_t offender, const Site& site) {
-  std::string message = check.message;
-  c10::ReplaceAll(message, "{}", std::to_string(offender));
-  for (size_t i = 0; i < check.bounds.size(); ++i) {
-    c10::ReplaceAll(message, c10::str('{', i, '}'), std::to_string(check.bounds[i]));
-  }
-  message = c10::str(site.op, "(): ", message, "\n  issued at ", site.place.line ? site.place.line : "an unknown line");
-  if (mode != Mode::Debug) {
-    message += "; set TORCH_TPU_LAUNCH_BLOCKING=1 to stop at the op itself";
-    message += "\n  Tensors that depend on this op are invalid. All others are intact.";
-  }
-  TORCH_CHECK_INDEX(check.fault != ir::Fault::Index, message);
-  TORCH_CHECK_LINALG(check.fault != ir::Fault::LinAlg, message);
-  TORCH_CHECK(false, message);
-}
-
-}  // namespace
 
 Launch::Launch(c10::DeviceIndex device, const Plan& plan, const Program& program)
     : device_(device),
@@ -69,14 +49,13 @@ Launch::Launch(c10::DeviceIndex device, const Plan& plan, const Program& program
   }
 
   const int64_t start = is_profiling() ? now_in_nanoseconds() : 0;
-  auto run = compiled.executable.launch(client().devices()[device], arguments, plan.outputs.size() + plan.has_checks,
-                                        plan.kept);
+  auto run = compiled.executable.launch(client().devices()[device], arguments,
+                                        plan.outputs.size() + (plan.check_count > 0), plan.kept);
   ++counters.launches;
   ++program.launches;
   done_ = std::move(run.done);
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
     plan.outputs[i]->settle(std::move(run.results[i]), plan.makers[i]);
-    plan.outputs[i]->launch = number_;
     if (program.padding) plan.outputs[i]->padded_shape = program.padding->outputs[i];
   }
   for (int64_t i = 0; i < std::ssize(plan.inputs); ++i) {
@@ -85,10 +64,8 @@ Launch::Launch(c10::DeviceIndex device, const Plan& plan, const Program& program
     }
   }
   if (start > 0) note_launch(device, plan, compiled.name, start, done_);
-  if (!plan.has_checks) return;
-  for (const Call* call : plan.calls) {
-    if (!call->function->checks().empty()) checked_.push_back({call->function, call->site, call->ignores_checks});
-  }
+  if (plan.check_count == 0) return;
+  report_.resize(plan.check_count);
   try {
     report_arrived_ =
         in_use_.emplace_back(std::move(run.results.back())).download(std::as_writable_bytes(std::span(report_)), 1);
@@ -133,7 +110,6 @@ std::exception_ptr Launch::outcome() const {
     } catch (const pjrt::Error& error) {
       raise_failure(error);
     }
-    raise_failed_check();
     return nullptr;
   } catch (const c10::Error&) {
     return std::current_exception();
@@ -150,15 +126,16 @@ void Launch::raise_failure(const pjrt::Error& error) const {
         ops + save_failed(compilation_.get().text));
 }
 
-void Launch::raise_failed_check() const {
-  int64_t number = report_[0];
-  if (number < 0) return;
-  for (const auto& [function, site, is_ignored] : checked_) {
-    const std::vector<ir::Check>& checks = function->checks();
-    if (number < std::ssize(checks) && is_ignored) return;
-    if (number < std::ssize(checks)) raise_check(checks[number], report_[1], site);
-    number -= std::ssize(checks);
-  }
+void Launch::on_report(std::function<void()> callback) const {
+  if (report_arrived_) report_arrived_.on_ready(std::move(callback));
+}
+
+bool Launch::has_failed_check() const {
+  return std::ranges::any_of(report_, [](const auto& check) { return check[0] >= 0; });
+}
+
+std::optional<int64_t> Launch::offender(size_t check) const {
+  return report_[check][0] >= 0 ? std::optional(report_[check][1]) : std::nullopt;
 }
 
 }  // namespace torchtpu::engine

@@ -17,24 +17,22 @@ class Launch {
 
   uint64_t number() const { return number_; }  // Later launches have higher ones.
   bool is_done() const;
-  bool has_checks() const { return !checked_.empty(); }
+  const Site& first() const { return first_; }
   void on_done(std::function<void()> callback) const { done_.on_ready(std::move(callback)); }
+  void on_report(std::function<void()> callback) const;
 
   // It can be interrupted, so no lock may be held.
   void wait() const;
 
-  // Waits, and gives the error of the program or of its first failed check, or null.
+  // Waits, and gives the error of the program, or null.
   std::exception_ptr outcome() const;
 
- private:
-  void raise_failed_check() const;
-  [[noreturn]] void raise_failure(const pjrt::Error& error) const;
+  // Once it has ended well: whether any check has failed, and the offending number if this one has.
+  bool has_failed_check() const;
+  std::optional<int64_t> offender(size_t check) const;
 
-  struct Checked {
-    ir::FunctionPtr function;
-    Site site;
-    bool is_ignored;
-  };
+ private:
+  [[noreturn]] void raise_failure(const pjrt::Error& error) const;
 
   static inline std::atomic<uint64_t> count_{0};
   const uint64_t number_ = ++count_;
@@ -44,9 +42,8 @@ class Launch {
   Site last_;
   size_t call_count_;
   pjrt::Event done_;
-  std::vector<Checked> checked_;
   std::exception_ptr unread_;  // Why the report of the checks could not be asked for.
-  CheckReport report_{-1, 0};
+  CheckReport report_;
   // The donated inputs and the report. Destroying the handle of any would wait for the program.
   std::vector<pjrt::Buffer> in_use_;
   pjrt::Event report_arrived_;

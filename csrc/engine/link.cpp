@@ -21,7 +21,7 @@ ir::Value unpack(ir::Value packed, int64_t position, DType dtype) {
 
 // In the form that _origins.py reads.
 ir::Origin origin_of(const Call& call) {
-  const auto& [op, place, cause, origin] = call.site;
+  const auto& [op, place, cause, origin, watcher] = call.site;
   if (origin) return std::make_shared<std::string>(c10::str(op, '|', *origin));
   if (!place.line) return nullptr;
   return std::make_shared<std::string>(c10::str(op, '|', place.line, '|', place.module ? place.module : "", '|',
@@ -111,13 +111,10 @@ ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& baked) {
   if (std::ranges::count(baked, false) > 0)
     packed = program.builder().parameter({DType::UInt32, {std::ssize(pack(plan))}});
 
-  int64_t checks = 0;
-  ir::Value first_failed = ir::constant(DType::Long, -1);
-  ir::Value offender = ir::constant(DType::Long, 0);
+  const ir::Value held = ir::constant(DType::Long, -1);
+  ir::Values report;
   const auto on_check = [&](const Call& /*call*/, ir::Value failed, ir::Value number, const ir::Check& /*check*/) {
-    const ir::Value is_first = failed & (first_failed < 0);
-    offender = select(is_first, number, offender);
-    first_failed = select(is_first, checks++, first_failed);
+    report.insert(report.end(), {select(failed, int64_t{0}, held), number});
   };
 
   size_t next = 0;
@@ -134,7 +131,8 @@ ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& baked) {
 
   ir::Values results = program.lookup(plan.outputs);
   for (ir::Value& result : results) result = reshape(result, result.type().stored_shape());
-  if (plan.has_checks) results.push_back(ir::concatenate({reshape(first_failed, {1}), reshape(offender, {1})}, 0));
+  for (ir::Value& word : report) word = reshape(word, {1});
+  if (!report.empty()) results.push_back(ir::concatenate(report, 0));
   ir::FunctionPtr function = program.builder().finish(results);
   if (std::ranges::none_of(plan.calls, [](const Call* call) { return links(*call); })) return function;
   if (plan.circle) {

@@ -39,8 +39,9 @@ void check_at_its_line(const Call& call, ir::Value failed, ir::Value number, con
 // The plan's scalars as 32-bit words, for one upload.
 std::vector<uint32_t> pack(const Plan& plan);
 
-// The last result of a program with checks: the number of the first that failed, or -1, and its offending number.
-using CheckReport = std::array<int64_t, 2>;
+// The last result of a program with checks has two numbers for each: -1 if it held, and else 0 and the offending
+// number.
+using CheckReport = std::vector<std::array<int64_t, 2>>;
 
 // The program takes the plan's inputs and then, unless every slot is `baked` in as a constant, its packed scalars.
 // It gives the plan's outputs and then, if there are checks, a CheckReport.

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "engine/collective.h"
+#include "engine/flow.h"
 
 namespace torchtpu::engine {
 namespace {
@@ -29,9 +30,9 @@ void count_mentions(std::span<Call> run) {
     for (const ValuePtr& output : call.outputs) output->notes = {.mentions = 1};
     for (const ValuePtr& input : call.inputs) {
       ++input->notes.mentions;
-      if (!input->failure) continue;
+      if (!input->is_lost()) continue;
       for (const ValuePtr& output : call.outputs) {
-        output->failure = input->failure;
+        output->verdict = input->verdict;
         output->stage = Value::Stage::Launched;
       }
     }
@@ -40,7 +41,7 @@ void count_mentions(std::span<Call> run) {
 
 // To be asked of a run's calls from the last to the first.
 bool mark_if_live(const Call& call, bool keep_checks = true) {
-  if (std::ranges::any_of(call.inputs, [](const ValuePtr& input) { return input->failure != nullptr; })) return false;
+  if (std::ranges::any_of(call.inputs, [](const ValuePtr& input) { return input->is_lost(); })) return false;
   const auto is_wanted = [](const ValuePtr& output) { return output->notes.needed || is_held_outside(*output); };
   const bool has_effect = links(call) || (keep_checks && call.must_check());
   if (!has_effect && std::ranges::none_of(call.outputs, is_wanted)) return false;
@@ -123,20 +124,21 @@ void Plan::find_live_calls(std::span<Call> run) {
 }
 
 void Plan::wire() {
-  int32_t next = 0;
+  operands.reserve(2 * calls.size());
   int32_t place = 0;
   for (const Call* call : calls) {
     const ir::Function& function = *call->function;
     family.add(function.hash());
     for (const ValuePtr& input : call->inputs) {
-      if (input->notes.number < 0) {
-        input->notes.number = next++;
+      if (input->notes.number == Value::Notes().number) {
+        input->notes.number = Flow::input(inputs.size());
         inputs.push_back(input.get());
       }
       family.add(input->notes.number);
+      operands.push_back(input->notes.number);
     }
     for (const ValuePtr& output : call->outputs) {
-      output->notes.number = next++;
+      output->notes.number = place;
       if (is_held_outside(*output)) {
         outputs.push_back(output.get());
         makers.push_back(call->site.op);
@@ -146,7 +148,7 @@ void Plan::wire() {
     }
     slots.insert(slots.end(), function.slots().begin(), function.slots().end());
     scalars.insert(scalars.end(), call->scalars.begin(), call->scalars.end());
-    has_checks = has_checks || !function.checks().empty();
+    check_count += function.checks().size();
   }
   if (recomputes(calls)) {
     for (const Call* call : calls) family.add(call->phase);

@@ -17,7 +17,7 @@ struct Form {
 
 // It points into its run, and holds only until another plan is made of the same values.
 struct Plan {
-  // Takes time linear in `run`. A call with a failed input is not planned: its outputs fail too.
+  // Takes time linear in `run`. A call with a lost input is not planned: its outputs are lost too.
   explicit Plan(std::span<Call> run, bool donates = true);
 
   // Takes on the form of another program of the family. Gives copies of the calls for the outputs that it lacks.
@@ -37,7 +37,8 @@ struct Plan {
   std::vector<int64_t> kept;  // Inputs that an adopted form donates, though they are still needed.
   std::vector<ir::Slot> slots;
   std::vector<uint64_t> scalars;
-  bool has_checks = false;
+  std::vector<int32_t> operands;  // Of each call in turn, as a Flow numbers them.
+  size_t check_count = 0;
   std::shared_ptr<const Circle> circle;
   ir::Hash family;  // Of the calls and their wiring.
   ir::Hash key;     // Of those, the form and the circle.

@@ -67,6 +67,7 @@ void Queue::advance_all() {
 void Queue::tend(bool is_tick) {
   const std::scoped_lock lock(mutex_);
   gate_.advance();
+  executor_.reap();
   if (is_tick) {
     launch_if_awaited();
     gate_.relieve();
@@ -107,6 +108,7 @@ ValueList Queue::record(Call&& call) {
     call.outputs.push_back(c10::make_intrusive<Value>(call.function->type(result), device_));
   }
   ValueList outputs = call.outputs;
+  if (mode == Mode::Debug) call.site.watcher = std::this_thread::get_id();
   const std::scoped_lock lock(mutex_);
   for (const ValuePtr& input : call.inputs) {
     TORCH_CHECK(!input->trace, "a tensor that a decomposition made for itself was used outside it");
@@ -210,10 +212,40 @@ void Queue::note_poll() {
 void Queue::synchronize(bool with_collectives) {
   Trace::forbid();
   std::unique_lock lock(mutex_);
-  launch_all(mode == Mode::Debug ? "Debug mode" : "a synchronization", /*is_read=*/true);
+  launch_all("a synchronization", /*is_read=*/true);
   if (with_collectives) wait_at_gate(lock);
   executor_.wait(lock);
-  executor_.raise_error();
+  raise_unseen(device_);
+}
+
+void Queue::complete_op() {
+  std::unique_lock lock(mutex_);
+  launch_all("Debug mode", /*is_read=*/true);
+  executor_.wait(lock);
+  raise_watched(device_);
+}
+
+// Copies of the calls, whose results nothing holds, leave only what the checks need: seldom more than a few indices.
+bool Queue::launch_checks() {
+  const std::scoped_lock lock(mutex_);
+  if (!rehearsing && collectives_.empty() && std::ranges::any_of(calls_, &Call::must_check)) {
+    Calls copies = calls_;
+    ska::flat_hash_map<const Value*, ValuePtr> twins;
+    for (Call& copy : copies) {
+      for (ValuePtr& input : copy.inputs) {
+        if (const auto twin = twins.find(input.get()); twin != twins.end()) input = twin->second;
+      }
+      for (ValuePtr& output : copy.outputs) {
+        output = twins[output.get()] = c10::make_intrusive<Value>(output->type, device_);
+      }
+    }
+    twins.clear();
+    for (Call& call : calls_) call.ignores_checks = true;
+    drop_dead_calls(copies);
+    if (Calls recalled = executor_.recall(copies, nullptr); !recalled.empty()) executor_.submit(std::move(recalled));
+    gate_.submit(std::move(copies));
+  }
+  return executor_.may_fail_a_check();
 }
 
 void Queue::wait_at_gate(std::unique_lock<std::mutex>& lock) {
@@ -231,8 +263,8 @@ bool Queue::wait_for(const Progress& progress, Gate::Clock::time_point deadline,
   if (!gate_.wait(lock, [&] { return progress.launch || progress.failure; }, nullptr, deadline)) return false;
   if (!raises) return progress.failure || progress.launch->is_done();
   if (progress.launch) executor_.wait(lock);
-  executor_.raise_error();
-  if (progress.failure) std::rethrow_exception(progress.failure);
+  raise_if_tainted(progress.failure);
+  if (progress.verdict->is_lost) raise_if_tainted(progress.verdict->taint(0));
   return true;
 }
 
@@ -258,7 +290,7 @@ void Queue::drain() {
   executor_.wait(lock);
 }
 
-void Queue::download(const ValuePtr& value, std::span<std::byte> host, bool overtakes) {
+void Queue::download(const ValuePtr& value, std::span<std::byte> host, bool overtakes, Extent used) {
   Trace::forbid();
   ++counters.host_reads;
   std::unique_lock lock(mutex_);
@@ -266,6 +298,7 @@ void Queue::download(const ValuePtr& value, std::span<std::byte> host, bool over
   if (explaining)
     post({"read", c10::str(c10::getDtypeNames(value->type.dtype).first, c10::IntArrayRef(value->type.shape))});
   wait_for(*value, lock, overtakes);
+  raise_if_tainted(read_through({Window::Kind::Sparse, used}, value->taint()));
   if (!value->buffer) return fill_as_placeholder(value->type, host);
   try {
     engine::download(*value, host, lock);
@@ -274,14 +307,26 @@ void Queue::download(const ValuePtr& value, std::span<std::byte> host, bool over
   }
 }
 
+void Queue::expect_valid(const ValuePtr& value) {
+  Trace::forbid();
+  std::unique_lock lock(mutex_);
+  launch_for(*value);
+  wait_for(*value, lock);
+  raise_if_tainted(value->taint());
+}
+
 ValuePtr Queue::copy_to(const ValuePtr& value, c10::DeviceIndex device) {
   Trace::forbid();
   std::unique_lock lock(mutex_);
   launch_for(*value);
   executor_.catch_up(lock);
-  // A read on the other device would not learn of a check that fails on this one.
-  if (!value->buffer || executor_.may_fail_a_check()) wait_for(*value, lock);
+  // The other device cannot wait for a verdict of this one.
+  const Verdict* verdict = value->verdict.get();
+  if (!value->buffer || value->is_lost() || (verdict && verdict->is_suspect && !verdict->is_known)) {
+    wait_for(*value, lock, /*overtakes=*/true);
+  }
   ValuePtr copy = c10::make_intrusive<Value>(value->type, device);
+  if (Taint taint = value->taint()) copy->verdict = verdict_of(std::move(taint));
   copy->is_placeholder = value->is_placeholder;
   copy->padded_shape = value->padded_shape;
   try {
@@ -292,18 +337,20 @@ ValuePtr Queue::copy_to(const ValuePtr& value, c10::DeviceIndex device) {
   return copy;
 }
 
-// Afterwards `value` has a buffer, or is a placeholder.
+// Afterwards `value` has a buffer, or is a placeholder, and its taint is known.
 void Queue::wait_for(const Value& value, std::unique_lock<std::mutex>& lock, bool overtakes) {
   gate_.wait(lock, [&] { return value.stage != Value::Stage::Held; }, &value);
   executor_.wait(lock, overtakes ? &value : nullptr);
-  executor_.raise_error();
-  // It ran out of memory, and another thread was told.
-  while (value.stage == Value::Stage::Deferred) {
-    launch_all("a host read", /*is_read=*/true, &value);
+  // While the lock was free, another thread may have deferred it, or recalled it and launched it again.
+  const auto is_unsettled = [&] {
+    if (value.verdict) return !value.verdict->is_known;
+    return value.stage == Value::Stage::Deferred || (!value.is_resident() && executor_.is_waiting());
+  };
+  while (is_unsettled()) {
+    if (value.stage == Value::Stage::Deferred) launch_all("a host read", /*is_read=*/true, &value);
     executor_.wait(lock);
-    executor_.raise_error();
   }
-  if (value.failure) std::rethrow_exception(value.failure);
+  if (value.is_lost() || value.stage == Value::Stage::Deferred) raise_if_tainted(value.taint());
   TORCH_CHECK(value.is_resident(), "this tensor was made within a trace, or lost to an earlier error");
   refuse_stale_placeholder(value);
 }

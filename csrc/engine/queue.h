@@ -46,8 +46,14 @@ class Queue {
   // A host that keeps asking whether work is done counts as waiting for it.
   void note_poll();
 
-  // Waits for all that is pending, or for all that needs no other rank. Raises the first error not raised yet.
+  // Waits for all that is pending, or for all that needs no other rank. Raises the failures not seen yet.
   void synchronize(bool with_collectives = true);
+
+  // For Debug mode: waits for all that needs no other rank, and raises the failures of this thread's ops.
+  void complete_op();
+
+  // For the exit: launches the pending checks, and no other work. Gives whether any check is under way.
+  bool launch_checks();
 
   // As `synchronize`, but of the collectives it waits only for those of `team`.
   void synchronize_with(const Team& team);
@@ -65,9 +71,14 @@ class Queue {
   void catch_up();
   void drain();
 
-  // Copies `value` to `host`, row-major. Raises as `synchronize` does. One that `overtakes` waits for no later launch.
-  void download(const ValuePtr& value, std::span<std::byte> host, bool overtakes = false);
+  // Copies `value` to `host`, row-major. Raises if any of its bytes that are `used` is invalid. One that `overtakes`
+  // waits for no later launch.
+  void download(const ValuePtr& value, std::span<std::byte> host, bool overtakes = false, Extent used = {});
 
+  // Raises as `download` would.
+  void expect_valid(const ValuePtr& value);
+
+  // The copy is as invalid as `value`.
   ValuePtr copy_to(const ValuePtr& value, c10::DeviceIndex device);
 
  private:

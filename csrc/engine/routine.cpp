@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <valarray>
 
+#include "engine/flow.h"
 #include "engine/link.h"
 #include "engine/queue.h"
 #include "engine/runtime.h"
@@ -78,7 +79,12 @@ ir::FunctionPtr merge(std::span<const Call> calls, const std::vector<Value*>& in
   for (const Call& call : calls) parts.push_back(&call);
   const auto next_slot = [&](const Call& call, size_t i) { return function.builder().slot(call.function->slots()[i]); };
   function.add(parts, next_slot, check_at_its_line);
-  return function.builder().finish(function.lookup(outputs));
+  const auto owned = [](const std::vector<Value*>& values) {
+    ValueList list;
+    for (Value* value : values) list.push_back(ValuePtr::reclaim_copy(value));
+    return list;
+  };
+  return with_flow(function.builder().finish(function.lookup(outputs)), Flow::of(calls, owned(inputs), owned(outputs)));
 }
 
 // Gives the numbers that the caller passes as values.

@@ -39,17 +39,24 @@ class Steward {
   bool has_news_ = false;
 };
 
+Steward& steward() {
+  static auto& instance = *new Steward;
+  return instance;
+}
+
 }  // namespace
+
+void wake_steward() { steward().wake(); }
 
 std::shared_ptr<peers::Liaison> liaison_for(int rank, const std::string& host) {
   client();
-  static auto& steward = *new Steward;
+  steward();
   static std::mutex mutex;
   static auto& current = *new std::weak_ptr<peers::Liaison>;
   const std::scoped_lock lock(mutex);
   std::shared_ptr<peers::Liaison> liaison = current.lock();
   if (liaison && liaison->rank() == rank) return liaison;
-  liaison.reset(new peers::Liaison(rank, host, [] { steward.wake(); }), [](peers::Liaison* ended) {
+  liaison.reset(new peers::Liaison(rank, host, wake_steward), [](peers::Liaison* ended) {
     if (!pjrt::in_forked_child()) delete ended;
   });
   current = liaison;

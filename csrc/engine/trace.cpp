@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/flow.h"
 #include "engine/queue.h"
 #include "engine/timeline.h"
 #include "ir/ops.h"
@@ -61,7 +62,8 @@ ir::FunctionPtr Trace::finish(const ValueList& inputs, const ValueList& outputs,
   std::vector<const Call*> calls;
   for (const Call& call : calls_) calls.push_back(&call);
   function.add(calls, next_slot, on_check);
-  return function.builder().finish(function.lookup(pointers(outputs)));
+  const ir::FunctionPtr whole = function.builder().finish(function.lookup(pointers(outputs)));
+  return kind_ == Kind::Graph ? with_flow(whole, Flow::of(calls_, inputs, outputs)) : whole;
 }
 
 void Trace::expect_collective(const Issuer& issuer) {

@@ -5,9 +5,10 @@
 #include <c10/util/intrusive_ptr.h>
 
 #include <atomic>
-#include <exception>
+#include <thread>
 
 #include "engine/recycled.h"
+#include "engine/taint.h"
 #include "ir/function.h"
 #include "pjrt/client.h"
 
@@ -37,13 +38,17 @@ class Value : public c10::intrusive_ptr_target, public Recycled<Value> {
     Pending,   // Its call is in the queue.
     Deferred,  // Its call was set aside, and runs only if something asks for the value.
     Held,      // Its call waits for other ranks, or behind one that does.
-    Launched,  // It has a buffer or a failure, or gets one when its program has been compiled.
+    Launched,  // It has a buffer or is lost, or gets one when its program has been compiled.
   } stage = Stage::Pending;
   bool is_placeholder = false;  // Made up by a rehearsal. It need not have a buffer.
   pjrt::Buffer buffer;
   ir::Dims padded_shape;  // That of the buffer, if it is larger than the value.
-  std::exception_ptr failure;
-  uint64_t launch = 0;  // The number of the launch that gave it its buffer, if one did.
+  // Null if it is surely valid, or not launched yet. That of a deferred value says why it found no room.
+  VerdictPtr verdict;
+  uint32_t result = 0;  // Its number in the verdict.
+
+  Taint taint() const { return verdict ? verdict->taint(result) : nullptr; }
+  bool is_lost() const { return verdict && verdict->is_lost; }
 
   // Gives the value its buffer, and counts it as resident. `op` made it.
   void settle(pjrt::Buffer data, const char* op);
@@ -95,7 +100,8 @@ struct Site {
   const char* op = "";
   Place place{};
   Cause cause{};
-  ir::Origin origin{};  // Known only in a rehearsal.
+  ir::Origin origin{};        // Known only in a rehearsal.
+  std::thread::id watcher{};  // The thread that waits for it, in Debug mode.
 };
 
 // Such as "add() at train.py:41".
@@ -111,6 +117,8 @@ struct Call {
   Phase phase = Phase::Other;
   bool touches_weights = false;
   bool ignores_checks = false;  // They have been made already, or would be made on placeholders.
+  bool is_excused = false;      // The user has seen it run out of memory.
+  Window window{};              // Set if it reads or writes a view, and touches no other bytes.
 
   bool must_check() const { return !ignores_checks && !function->checks().empty(); }
 };

@@ -1,4 +1,4 @@
-// Conditions that are tested on the device, and raised at the next host read.
+// Conditions that are tested on the device, and raised late.
 #include "lower/common.h"
 
 namespace torchtpu::lower {

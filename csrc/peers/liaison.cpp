@@ -19,6 +19,9 @@ constexpr size_t kTerms = 5;
 constexpr size_t kWish = 9;
 constexpr size_t kClock = 1;
 
+// The topics below it are those of the two passes. The rounds of a poll follow.
+constexpr uint64_t kFirstPoll = 4;
+
 uint64_t topic(Offer::Kind kind, bool is_second_pass) { return (kind == Offer::Kind::Fused ? 0 : 2) + is_second_pass; }
 
 Words opening(const Offer& offer, bool veto) {
@@ -163,6 +166,32 @@ void Liaison::release(const Ticket& ticket) {
   const std::scoped_lock lock(mutex_);
   order_.erase(ticket.clock);
   announce();
+}
+
+std::shared_ptr<const Poll> Liaison::poll(std::vector<Seat> seats, uint64_t round, Words words) {
+  const auto poll = std::make_shared<Poll>(std::move(seats), round, std::move(words));
+  const std::scoped_lock lock(mutex_);
+  join_poll(poll, 0);
+  return poll;
+}
+
+// One more word tells the next group of a loss.
+void Liaison::join_poll(const std::shared_ptr<Poll>& poll, size_t seat) {
+  Words words{poll->lost ? static_cast<uint64_t>(*poll->lost) + 1 : 0};
+  words.insert(words.end(), poll->words.begin(), poll->words.end());
+  const auto done = [this, poll, seat](const Words& merged, std::optional<int> lost) {
+    poll->words.assign(merged.begin() + 1, merged.end());
+    poll->lost = merged[0] ? static_cast<int>(merged[0] - 1) : lost;
+    if (seat + 1 < poll->seats.size()) return join_poll(poll, seat + 1);
+    poll->has_ended = true;
+    announce();
+  };
+  meetings_.join(poll->seats[seat], kFirstPoll + poll->round, std::move(words), done);
+}
+
+bool Liaison::wait(const Poll& poll, Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_until(lock, deadline, [&] { return poll.has_ended; });
 }
 
 std::optional<Clock::time_point> Liaison::awaited_since(const Seat& seat) {

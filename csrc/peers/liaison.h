@@ -44,6 +44,15 @@ struct Ticket {
 };
 using TicketPtr = std::shared_ptr<Ticket>;
 
+// The elementwise maximum of all ranks' words. Its fields are the liaison's until it has ended.
+struct Poll {
+  std::vector<Seat> seats;
+  uint64_t round = 0;
+  Words words;
+  std::optional<int> lost{};  // A rank that has gone, and then the words are incomplete.
+  bool has_ended = false;
+};
+
 // Any thread may use it. Its own thread takes no other lock, so no device can hold it up.
 class Liaison {
  public:
@@ -72,6 +81,12 @@ class Liaison {
   // Lets the next launch be due.
   void release(const Ticket& ticket);
 
+  // Among the ranks of a launch, given the seats of its offer. Each `round` is a poll of its own.
+  std::shared_ptr<const Poll> poll(std::vector<Seat> seats, uint64_t round, Words words);
+
+  // Whether `poll` has ended by `deadline`.
+  bool wait(const Poll& poll, Clock::time_point deadline);
+
   // Since when another rank has waited for us at `seat`.
   std::optional<Clock::time_point> awaited_since(const Seat& seat);
 
@@ -79,6 +94,7 @@ class Liaison {
   void serve();
   void join_first(const TicketPtr& ticket, Words words);
   void join_second(const TicketPtr& ticket, Words words);
+  void join_poll(const std::shared_ptr<Poll>& poll, size_t seat);
   void end(const TicketPtr& ticket, Outcome outcome, int lost = -1);
   void announce();
 

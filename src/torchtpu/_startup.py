@@ -1,6 +1,5 @@
 """What happens at import, which is little, and at the device's first use, which is the rest."""
 
-import atexit
 import contextlib
 import os
 import signal
@@ -80,7 +79,7 @@ def start() -> None:
         _print_on_the_host()
         _C.register_lowerings()
 
-        from torchtpu import _decompositions
+        from torchtpu import _decompositions, _late_errors
         from torchtpu._compile import fakes
         from torchtpu._inspection import notices, xprof
         from torchtpu._kernels import attention, ragged  # noqa: F401  (it adds a decomposition)
@@ -97,7 +96,7 @@ def start() -> None:
         register_optimizer_step_post_hook(_frames.hidden_from_dynamo(_end_step))
         # Ops are only recorded, so autograd's thread for the device would buy nothing, and waking it takes time.
         torch.autograd.set_multithreading_enabled(False)
-        atexit.register(_C.leave)
+        _late_errors.install()
         _started = True
         if announcement := _platform.choose().announcement:
             print(announcement, file=sys.stderr)

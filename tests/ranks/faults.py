@@ -49,3 +49,7 @@ def exit_with_work_pending(rank, size):
     dist.all_reduce(x := mine(rank, 4) + 1)
     if rank == 0:
         assert_close(x, sum(data(r, 4) + 1 for r in range(size)))
+
+
+def an_unread_error_at_exit(rank, size):
+    dist.all_reduce(mine(rank, 4)[torch.tensor([4 * rank]).tpu()])

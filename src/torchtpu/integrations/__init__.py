@@ -18,6 +18,7 @@ _PATCHES = {
     "lightning.pytorch": "lightning",
     "pytorch_lightning": "lightning",
     "safetensors": "safetensors",
+    "torch.distributed.checkpoint.default_planner": "distributed_checkpoint",
     "torch.nn.attention.flex_attention": "flex_attention",
     "transformers.trainer": "transformers",
 }

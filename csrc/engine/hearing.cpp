@@ -1,0 +1,98 @@
+// A rank with nothing to say brings no words. Any other brings whether this is the last round, a word for each
+// collective, and one failure's kind and message. Those have the rank in their high half, so the maximum is one rank's.
+#include "engine/hearing.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "engine/interrupts.h"
+
+namespace torchtpu::engine {
+namespace {
+
+constexpr size_t kMessageWords = 512;
+
+void write_failure(peers::Words& words, const Failure& failure, int rank) {
+  std::string text = failure.message;
+  if (!failure.is_relayed) text += c10::str("\n  It failed on rank ", rank, ", and a collective has passed that on.");
+  text.insert(text.begin(), static_cast<char>(failure.kind));
+  text.resize(kMessageWords * sizeof(uint32_t));
+  for (size_t at = 0; at < text.size(); at += sizeof(uint32_t)) {
+    uint32_t letters = 0;
+    std::memcpy(&letters, &text[at], sizeof letters);
+    words.push_back(static_cast<uint64_t>(rank + 1) << 32 | letters);
+  }
+}
+
+std::shared_ptr<Failure> read_failure(std::span<const uint64_t> words) {
+  std::string text;
+  for (const uint64_t word : words) {
+    const auto letters = static_cast<uint32_t>(word);
+    text.append(reinterpret_cast<const char*>(&letters), sizeof letters);
+  }
+  auto failure = std::make_shared<Failure>();
+  failure->kind = static_cast<Failure::Kind>(text[0]);
+  failure->message = text.c_str() + 1;
+  failure->is_relayed = true;
+  return failure;
+}
+
+}  // namespace
+
+Hearing::Hearing(std::shared_ptr<Team> team, std::vector<peers::Seat> seats, size_t collective_count)
+    : team_(std::move(team)), seats_(std::move(seats)), is_invalid_(collective_count) {}
+
+void Hearing::testify(std::span<const Taint> inputs) { send(inputs, /*is_last=*/false); }
+
+void Hearing::withdraw(const Taint& loss) { send(std::vector(is_invalid_.size(), loss), /*is_last=*/true); }
+
+void Hearing::send(std::span<const Taint> inputs, bool is_last) {
+  peers::Words words;
+  if (const auto first = std::ranges::find_if(inputs, [](const Taint& x) { return x != nullptr; });
+      first != inputs.end()) {
+    words.push_back(is_last);
+    for (const Taint& input : inputs) words.push_back(input != nullptr);
+    write_failure(words, *(*first)->front().failure, team_->liaison->rank());
+  }
+  poll_ = team_->liaison->poll(seats_, rounds_++, std::move(words));
+  deadline_ = peers::Clock::now() + team_->timeout.load();
+}
+
+Hearing::State Hearing::state() {
+  if (!team_->liaison->wait(*poll_, {})) {
+    if (peers::Clock::now() < deadline_) return State::Open;
+    give_up(c10::str("timeout: not all ranks ended it within ", team_->timeout.load().count(), " ms"));
+    return State::Over;
+  }
+  if (poll_->lost) {
+    give_up(c10::str("rank ", *poll_->lost, " has died, or has left before its end"));
+    return State::Over;
+  }
+  const std::span<const uint64_t> words = poll_->words;
+  if (words.empty()) return State::Over;
+  bool has_news = false;
+  for (size_t i = 0; i < is_invalid_.size(); ++i) {
+    if (words[1 + i] && !is_invalid_[i]) is_invalid_[i] = has_news = true;
+  }
+  if (!failure_) failure_ = read_failure(words.last(kMessageWords));
+  return has_news && !words[0] ? State::HasNews : State::Over;
+}
+
+void Hearing::give_up(const std::string& reason) {
+  is_invalid_.assign(is_invalid_.size(), true);
+  failure_ = std::make_shared<Failure>();
+  failure_->kind = Failure::Kind::Distributed;
+  failure_->message = "a program with collectives may have had invalid inputs on another rank: " + reason;
+}
+
+std::shared_ptr<Failure> Hearing::failure_for(size_t collective) const {
+  return is_invalid_[collective] ? failure_ : nullptr;
+}
+
+std::function<void()> Hearing::waiter() const {
+  return [liaison = team_->liaison, poll = poll_] {
+    if (!liaison->wait(*poll, peers::Clock::now() + kBetweenInterruptChecks)) check_interrupt.load()();
+  };
+}
+
+}  // namespace torchtpu::engine

@@ -1,0 +1,54 @@
+"""At exit, prints the errors that nobody has seen, and has the process fail."""
+
+import atexit
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+from typing import NoReturn
+
+from torchtpu import _C
+
+
+def install() -> None:
+    atexit.register(_leave)
+    # A forked worker ends in os._exit, and calls no exit handler but these.
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _leave_worker, exitpriority=-sys.maxsize)
+
+
+def _leave() -> None:
+    try:
+        _finish(has_failed=hasattr(sys, "last_value"))
+    finally:
+        if _report():
+            _C.fail_at_exit()
+
+
+def _leave_worker() -> None:
+    end = os._exit
+
+    def report_and_end(status: int) -> NoReturn:
+        try:
+            _finish(has_failed=status != 0)
+        finally:
+            has_reported = _report()
+            end(status or int(has_reported))
+
+    os._exit = report_and_end
+
+
+def _finish(has_failed: bool) -> None:
+    """After an uncaught exception or Ctrl-C the status is settled, and no check is worth a long wait."""
+    try:
+        _C.finish_checks(not has_failed)
+    finally:
+        _C.leave()
+
+
+def _report() -> bool:
+    if errors := _C.take_unseen_errors():
+        print(
+            f"An op failed on the tpu device, and nothing has raised its error:\n{errors}", file=sys.stderr, flush=True
+        )
+    return bool(errors)

@@ -1,0 +1,27 @@
+"""torch.distributed.checkpoint overwrites an earlier checkpoint as it reads, so invalid tensors are refused before.
+
+An error in planning reaches all ranks, and none of them writes. This can go when it writes drafts.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from torchtpu import _C
+
+
+def apply(module: Any) -> None:
+    theirs = module.DefaultSavePlanner.create_local_plan
+
+    @functools.wraps(theirs)
+    def create_local_plan(self: Any) -> Any:
+        tensors = [getattr(x, "_local_tensor", x) for x in self.state_dict.values()]
+        on_device = [x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter) and x.device.type == "tpu"]
+        for tensor in on_device:
+            _C.expect_valid(tensor)
+        if on_device:
+            _C.raise_failed_assertions()
+        return theirs(self)
+
+    module.DefaultSavePlanner.create_local_plan = create_local_plan
