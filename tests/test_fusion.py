@@ -171,6 +171,18 @@ def test_a_number_divided_by_itself_is_one(run):
     assert all((ratio == 1).all() for ratio in run(ratios)(torch.rand(64, 50).add(0.1).to("tpu")))
 
 
+def test_a_constant_zero_keeps_its_sign_as_a_divisor(run):
+    def quotients(x):
+        return x / 0.0, x / -0.0, x / torch.zeros_like(x)
+
+    x = torch.tensor([1.0, -1.0, 0.0])
+    assert_close(run(quotients)(x.to("tpu")), quotients(x))
+
+
+def test_a_small_loop_may_hold_fences():
+    assert_close(torch.tensor([[2.0, 1], [1, 1]]).to("tpu").inverse(), torch.tensor([[1.0, -1], [-1, 2]]))
+
+
 def test_small_counts_are_summed_before_they_meet_a_large_total(run):
     def counted(total, index):
         return total + torch.zeros_like(total).index_add(0, index, torch.ones_like(index, dtype=total.dtype))

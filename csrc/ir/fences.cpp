@@ -57,9 +57,7 @@ class Fencer {
     }
     for (size_t i = 0; i < operands.size(); ++i) {
       if (!is_inexact(operands[i].dtype())) continue;
-      const Traits exposed = traits(operands[i]) & matched(node, operands, i);
-      // An addition would be moved into the scatter too. Nothing fuses with a scatter's result anyway.
-      if (exposed) operands[i] = exposed & kScattered ? barrier({operands[i]})[0] : fence(operands[i]);
+      if (traits(operands[i]) & matched(node, operands, i)) operands[i] = fence(operands[i]);
     }
     Values results = Builder::current().emit(std::move(node), operands);
     for (const Value result : results) traits(result);  // Now, so that no later question recurses far.
@@ -67,11 +65,12 @@ class Fencer {
   }
 
  private:
+  // Adding -0.0 would not do: the compiler drops a constant 0 from a sum, and moves a sum into a scatter.
   Value fence(Value x) {
     const DType part = c10::toRealValueType(x.dtype());
     Value& zero = zeros_[part];
-    if (!zero.defined()) zero = barrier({constant(part, -0.0)})[0];
-    return x + (is_complex(x.dtype()) ? complex(zero, zero) : zero);
+    if (!zero.defined()) zero = barrier({constant(part, 0)})[0];
+    return x - (is_complex(x.dtype()) ? complex(zero, zero) : zero);
   }
 
   // The traits of operand `i` for which `node` would be rewritten.

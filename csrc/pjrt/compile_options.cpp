@@ -81,7 +81,9 @@ std::string compile_options(bool for_cpu, std::string_view program, std::string_
   std::string own = devices.empty() ? "" : overlap(device_kind);
   if (for_cpu) {
     // Otherwise barriers are dropped before the last search for common subexpressions, which undoes recomputation.
-    own = override_option("xla_disable_hlo_passes", field(/*string_field*/ 1, "cse_barrier_expander")) +
+    // A small loop would become one kernel, which cannot hold a barrier.
+    const std::string passes = "cse_barrier_expander,small-while-loop-hoisting";
+    own = override_option("xla_disable_hlo_passes", field(/*string_field*/ 1, passes)) +
           override_option("xla_cpu_prefer_vector_width", field(/*int_field*/ 3, 512));
     // Otherwise a product packs its right operand once for each address, and misses an update in place.
     own += override_flag("xla_cpu_use_xnnpack", false);
