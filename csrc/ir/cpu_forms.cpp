@@ -1,6 +1,8 @@
 #include "ir/cpu_forms.h"
 
 #include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
 
 #include "ir/ops.h"
 
@@ -65,6 +67,27 @@ Value hyperbolic_tangent(Value x) {
   return select(abs(x) > 1, select(x < 0, -size, size), tanh(x));
 }
 
+// The values that a product reads, and something else too. They must be stored anyway, but the plugin would compute
+// them again for each reader, which is slow within a transposition.
+std::unordered_set<Id> shared_factors(const Function& function) {
+  std::vector<Id> sources;  // Of each value, with reshapes and transposes undone.
+  std::unordered_map<Id, int> readers;
+  std::unordered_set<Id> factors;
+  for (const Node& node : function.nodes()) {
+    if (node.prim == Prim::Reshape || node.prim == Prim::Transpose) {
+      sources.push_back(sources[node.operands[0]]);
+      continue;
+    }
+    for (const Id operand : node.operands) {
+      ++readers[sources[operand]];
+      if (node.prim == Prim::Dot) factors.insert(sources[operand]);
+    }
+    for (Id i = 0; i < node.types.size(); ++i) sources.push_back(node.result + i);
+  }
+  std::erase_if(factors, [&](Id id) { return readers[id] == 1; });
+  return factors;
+}
+
 Values replace(Node node, Values operands) {
   if (node.prim == Prim::While || node.prim == Prim::Kernel) {
     for (FunctionPtr& region : node.regions) region = in_cpu_forms(*region);
@@ -82,6 +105,12 @@ Values replace(Node node, Values operands) {
 
 }  // namespace
 
-FunctionPtr in_cpu_forms(const Function& function) { return rewrite(function, replace); }
+FunctionPtr in_cpu_forms(const Function& function) {
+  const std::unordered_set<Id> stored = shared_factors(function);
+  return rewrite(function, [&](const Node& node, const Values& operands) {
+    const Values results = replace(node, operands);
+    return stored.contains(node.result) && is_elementwise(node.prim) ? barrier(results) : results;
+  });
+}
 
 }  // namespace torchtpu::ir
