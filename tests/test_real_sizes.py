@@ -91,6 +91,12 @@ def test_a_nan_stays_in_its_group_of_a_convolution(inputs, outputs, spoiled):
     assert_close(convolved(*on("tpu", operands)), convolved(*operands))
 
 
+def test_an_infinity_stays_in_its_windows_as_the_size_of_a_kernel_changes():
+    for length, taps in [(20, 3), (27, 4), (23, 5), (25, 6), (22, 7)]:
+        x = torch.randn(1, 2, length).index_fill(2, torch.tensor(15), torch.inf)
+        assert_matches_cpu(F.conv1d, x, torch.rand(3, 2, taps))
+
+
 LONG = 2_000_003
 PRODUCTS = {
     "dot": (torch.dot, (LONG,), (LONG,)),

@@ -268,6 +268,10 @@ class Rule {
     const bool splits_features = node_.attrs[6][0] > 1 && (in_[0].sizes[input[1]].varies() || outputs_vary);
     const bool splits_batch = node_.attrs[6][1] > 1 && (in_[0].sizes[input[0]].varies() || outputs_vary);
     if (splits_features || splits_batch || any_varies(sizes_[0])) return {};
+    // A kernel's padding would meet true elements, and make NaN of an infinity outside the window. A weight's gradient,
+    // whose batch comes second, must bear that, since its kernel is as large as the image.
+    const auto varies = [&](int64_t dim) { return in_[1].sizes[dim].varies(); };
+    if (input[0] == 0 && std::ranges::any_of(take(kernel, range(2, rank())), varies)) return {};
     values_ = {mask(in_[0], take(input, range(1, rank())), 0), mask(in_[1], take(kernel, range(1, rank())), 0)};
     for (int64_t i = 0; i + 2 < rank(); ++i) {
       const int64_t length = (values_[0].size(input[i + 2]) - 1) * node_.attrs[4][i] + 1;

@@ -12,6 +12,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from sweep.checks import CHECKS, FailedCases, Inapplicable, name_of
 from sweep.comparison import passed_by
 from sweep.exceptions import DENIED
+from torchtpu import _C
 
 ENTRIES = {name_of(op): op for op in op_db}
 _SECONDS_FOR_AN_ENTRY = 300
@@ -39,6 +40,7 @@ class Outcome:
 def run(job):
     if job.name in DENIED:
         return Outcome(job, {"not run": DENIED[job.name]})
+    _C.forget_programs()  # Or the sizes of this worker's earlier jobs would decide what is padded.
     passed_by.clear()
     torch.tpu.reset_stats()
     try:
