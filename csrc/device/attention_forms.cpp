@@ -80,6 +80,7 @@ using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 Gradients attend_backward(const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value,
                           const Tensor& bias, std::array<bool, 4> wanted, const Tensor& /*output*/,
                           const Tensor& /*logsumexp*/, const Tensor& /*query_ends*/, const Tensor& /*key_ends*/,
+                          // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature
                           SymInt /*most_queries*/, SymInt /*most_keys*/, double dropout, bool causal,
                           const Tensor& seed, const Tensor& offset, std::optional<double> scale) {
   if (!grad.defined()) return {};

@@ -76,8 +76,8 @@ struct AtVmap final : c10::OperatorKernel {
 template <class Kernel, class... Parts>
 void install(const char* name, DispatchKey key, Parts... parts) {
   static auto& library = *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  library.impl(name,
-               torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(parts...))));
+  library.impl(name, torch::dispatch(
+                         key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(std::move(parts)...))));
 }
 
 }  // namespace

@@ -11,10 +11,13 @@
 namespace torchtpu::engine {
 namespace {
 
-// Each executable of the CPU plugin takes several memory mappings, and Linux allows a process 65,530.
 constexpr size_t kCachedPrograms = 2048;
 // A program counts once more for each so many primitives, which bounds the bytes that the cache holds.
 constexpr size_t kNodesInAUnit = 512;
+
+// The CPU plugin crashes when the process has used the 65,530 memory mappings that Linux allows. An executable takes a
+// few for each of its modules, of which it has up to 32.
+size_t units_of_mappings(size_t nodes) { return runs_on_tpu() ? 0 : std::min<size_t>(nodes / 16, 6); }
 
 constexpr size_t kFormsRemembered = 4;
 constexpr int64_t kLaunchesBeforeLending = 2;
@@ -133,7 +136,8 @@ ProgramPtr Catalog::make(const Plan& plan, std::vector<bool> baked, const Draft&
   program->takes_scalars = std::ranges::count(program->baked, false) > 0;
   program->padding = draft.padding;
   program->shared_as = draft.key;
-  const size_t weight = 1 + draft.function->nodes().size() / kNodesInAUnit;
+  const size_t nodes = draft.function->nodes().size();
+  const size_t weight = 1 + nodes / kNodesInAUnit + (this == &live() ? units_of_mappings(nodes) : 0);
   bool is_new = true;
   if (draft.padding) {
     ProgramPtr shared = padded_.find(draft.key);

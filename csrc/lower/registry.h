@@ -28,9 +28,9 @@ struct Rule {
   std::function<Outputs(const std::vector<Argument>&)> lower;
 
   bool is_pointwise = false;
-  bool casts_to_out = false;       // Whether an out= tensor may have a wider kind of dtype than the result.
-  bool allows_overlap = false;     // Whether it may write to an expanded tensor.
-  bool takes_mask = false;         // Whether a lone boolean index reaches it as it is, and not as coordinates.
+  bool casts_to_out = false;    // Whether an out= tensor may have a wider kind of dtype than the result.
+  bool allows_overlap = false;  // Whether it may write to an expanded tensor.
+  bool takes_mask = false;      // Whether a lone boolean index reaches it as it is, and not as coordinates.
 };
 
 const std::deque<Rule>& rules();
