@@ -20,7 +20,7 @@ from jax.experimental.pallas import tpu as pltpu
 from torchtpu._kernels import lowering
 
 _read, _write, _swap = (callback.__wrapped__ for callback in (interpreter.get, interpreter.store, interpreter.swap))
-_call = interpreter.interpret_pallas_call
+_call, _padded_shape = interpreter.interpret_pallas_call, interpreter._get_padded_shape
 
 _SPLASH_SCRATCH = ("m_scratch_ref", "l_scratch_ref", "o_scratch_ref")
 
@@ -63,6 +63,12 @@ def _write_all_but_scratch(token, *rest, output_name=None, **options):
     return token if output_name in _SPLASH_SCRATCH else _write(token, *rest, output_name=output_name, **options)
 
 
+def _padded_shape_on_the_chip(chip, shape, dtype):
+    """It asks its thread for the chip's tiles, and that may be one of the plugin's, which knows of no chip."""
+    with jax.sharding.use_abstract_mesh(chip):
+        return _padded_shape(shape, dtype)
+
+
 _MENDED = {
     "get": interpreter.fail_on_exception(_read_through_views),
     "swap": interpreter.fail_on_exception(_swap_under_a_mask),
@@ -86,9 +92,10 @@ def _interpret_once(function, arrays, copies, bounds, cores):
         num_cores_or_threads=cores,
         vector_clock_size=256,  # Copies that share a clock can hide each other's races.
     )
+    padded_shape = functools.partial(_padded_shape_on_the_chip, jax.sharding.get_abstract_mesh())
     try:
         with (
-            mock.patch.multiple(interpreter, **_MENDED),
+            mock.patch.multiple(interpreter, **_MENDED, _get_padded_shape=padded_shape),
             pltpu.force_tpu_interpret_mode(checks),
             contextlib.redirect_stdout(io.StringIO()) as printed,
         ):
