@@ -18,14 +18,6 @@ lower::ViewPlan plan_for(const Range& range, const View& view) {
   return {range.geometry, view.geometry, (view.start - range.start) / ir::item_size(view.geometry.dtype)};
 }
 
-bool is_row_major(const Geometry& geometry) {
-  int64_t stride = 1;
-  for (size_t dim = geometry.sizes.size(); dim-- > 0; stride *= geometry.sizes[dim]) {
-    if (geometry.sizes[dim] > 1 && geometry.strides[dim] != stride) return false;
-  }
-  return true;
-}
-
 // An invalid piece leaves its neighbours valid.
 ir::FunctionPtr join_apart(const std::vector<lower::Piece>& pieces, const Geometry& whole) {
   engine::Flow flow{.parts = {{}}, .results = {static_cast<int32_t>(pieces.size())}};
@@ -41,8 +33,8 @@ ir::FunctionPtr join_apart(const std::vector<lower::Piece>& pieces, const Geomet
 
 engine::Window window_of(const lower::Piece& range, const View& view, bool is_dense) {
   using Kind = engine::Window::Kind;
-  if (!is_row_major(range.geometry)) return {};
-  const Kind kind = is_row_major(view.geometry) ? Kind::Exact : is_dense ? Kind::Shuffled : Kind::Sparse;
+  if (!range.geometry.is_row_major()) return {};
+  const Kind kind = view.geometry.is_row_major() ? Kind::Exact : is_dense ? Kind::Shuffled : Kind::Sparse;
   return {kind, {view.start - range.start, view.end() - range.start}, range.geometry.bytes()};
 }
 
@@ -159,7 +151,7 @@ void Contents::settle(const View& view) {
   }
   ranges_ = {
       {{0, whole},
-       engine::upload(device_, whole.type(), staged_->data(), is_row_major(whole) ? ir::Dims() : whole.strides)}};
+       engine::upload(device_, whole.type(), staged_->data(), whole.is_row_major() ? ir::Dims() : whole.strides)}};
   staged_.reset();
 }
 

@@ -111,7 +111,7 @@ std::optional<std::string> print_graph(const Traced& graph, const Signature& sig
   if (!lowered.function || graph.routine || !lowered.slots.empty() || !lowered.assigned.empty()) return std::nullopt;
   std::vector<ir::Type> types;
   for (const c10::IValue* operand : signature.operands) types.push_back(geometry_of(operand->toTensor()).type());
-  return ir::print(*ir::make_function(types, [&](const ir::Values& operands) {
+  const ir::FunctionPtr function = ir::make_function(types, [&](const ir::Values& operands) {
     ir::Values inputs;
     for (const size_t operand : lowered.inputs) inputs.push_back(operands[operand]);
     const ir::Values computed =
@@ -122,7 +122,8 @@ std::optional<std::string> print_graph(const Traced& graph, const Signature& sig
       if (output) results.push_back(output->numel() > 0 ? *next++ : ir::full(output->type(), 0));
     }
     return results;
-  }));
+  });
+  return ir::Module(*function).text();
 }
 
 }  // namespace torchtpu::device

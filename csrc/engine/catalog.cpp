@@ -44,10 +44,9 @@ bool suits(const Program& program, const Plan& plan) {
 Catalog& Catalog::live() {
   static auto& instance = *new Catalog(
       [](Program& program, const ir::Function& function) {
-        const ir::Printing how{program.form.donations, program.devices, runs_on_tpu()};
-        const ir::Printing located{how.donations, how.devices, how.for_tpu, /*locates=*/true};
+        const ir::Module module(function, {program.form.donations, program.devices, runs_on_tpu()});
         program.compilation =
-            compile(ir::print(function, how), how.for_tpu ? ir::print(function, located) : "", function.nodes().size());
+            compile(module.text(), runs_on_tpu() ? module.located_text() : "", function.nodes().size());
       },
       kCachedPrograms);
   return instance;
@@ -111,7 +110,9 @@ Catalog::Draft Catalog::draft(const Plan& plan, const ir::FunctionPtr& exact) {
   Draft result{.function = exact, .structure = exact->structure(), .floor = buckets_.floor_of(exact->structure())};
   std::optional<Buckets::Fitted> fitted = mode == Mode::Fused ? buckets_.fit(*exact) : std::nullopt;
   if (!fitted) return result;
-  const auto text = [&] { return ir::print(*exact, {.donations = plan.form.donations, .for_tpu = runs_on_tpu()}); };
+  const auto text = [&] {
+    return ir::Module(*exact, {.donations = plan.form.donations, .for_tpu = runs_on_tpu()}).text();
+  };
   if (!plan.circle && is_bundled(text)) return result;
   result.function = std::move(fitted->function);
   result.key = result.function->hash();

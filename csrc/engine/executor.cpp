@@ -48,7 +48,7 @@ void release_dead_calls(Calls& run, const Plan& plan) {
 std::string save(const Plan& plan) {
   try {
     const ir::FunctionPtr function = link(plan, std::vector<bool>(plan.slots.size(), true));
-    return save_failed(ir::print(*function, {.for_tpu = runs_on_tpu(), .locates = true}));
+    return save_failed(ir::Module(*function, {.for_tpu = runs_on_tpu()}).located_text());
   } catch (const std::exception&) {
     return "";  // It failed before it had a text.
   }

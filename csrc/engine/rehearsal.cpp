@@ -68,10 +68,9 @@ Rehearsal::Rehearsal(bool has_data, std::vector<Value*> spared)
       catalog_(
           [this](Program& program, const ir::Function& function) {
             const std::vector<int32_t>& donations = program.form.donations;
-            const bool for_tpu = targets_tpu != 0;
-            Noted noted{ir::print(function, {donations, program.devices, for_tpu}),
-                        ir::print(function, {donations, program.devices, for_tpu, /*locates=*/true}),
-                        function.nodes().size(), flops_of(function), program.devices.size()};
+            const ir::Module module(function, {donations, program.devices, targets_tpu != 0});
+            Noted noted{module.text(), module.located_text(), function.nodes().size(), flops_of(function),
+                        program.devices.size()};
             for (const ir::Id result : function.results()) noted.output_bytes += function.type(result).bytes();
             for (size_t i = 0; i < function.inputs().size(); ++i) {
               noted.input_bytes += function.inputs()[i].bytes();

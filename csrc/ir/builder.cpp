@@ -136,4 +136,9 @@ FunctionPtr rewrite(const Function& function, const Replacement& replace) {
   return builder.finish(lookup(function.results()));
 }
 
+void rewrite_bodies(Node& node, const std::function<FunctionPtr(const Function&)>& pass) {
+  if (node.prim != Prim::While && node.prim != Prim::Kernel) return;
+  for (FunctionPtr& region : node.regions) region = pass(*region);
+}
+
 }  // namespace torchtpu::ir

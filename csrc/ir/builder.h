@@ -86,4 +86,7 @@ FunctionPtr make_function(const std::vector<Type>& types, const Body& body);
 using Replacement = std::function<Values(const Node&, const Values& operands)>;
 FunctionPtr rewrite(const Function& function, const Replacement& replace);
 
+// Applies `pass` to the regions that compute on whole arrays: a loop's and a kernel's, but not a reduction's.
+void rewrite_bodies(Node& node, const std::function<FunctionPtr(const Function&)>& pass);
+
 }  // namespace torchtpu::ir

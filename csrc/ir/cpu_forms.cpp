@@ -89,9 +89,7 @@ std::unordered_set<Id> shared_factors(const Function& function) {
 }
 
 Values replace(Node node, Values operands) {
-  if (node.prim == Prim::While || node.prim == Prim::Kernel) {
-    for (FunctionPtr& region : node.regions) region = in_cpu_forms(*region);
-  }
+  rewrite_bodies(node, in_cpu_forms);
   if (node.prim == Prim::Tanh && operands[0].dtype() == DType::Float) return {hyperbolic_tangent(operands[0])};
   if (node.prim == Prim::Convolution) group_by_features(node, operands);
   if ((node.prim == Prim::Dot || node.prim == Prim::Convolution) && is_inexact(node.dtype)) {

@@ -52,9 +52,7 @@ class Fencer {
   explicit Fencer(bool for_tpu) : for_tpu_(for_tpu) {}
 
   Values operator()(Node node, Values operands) {
-    if (node.prim == Prim::While || node.prim == Prim::Kernel) {
-      for (FunctionPtr& region : node.regions) region = fenced(*region, for_tpu_);
-    }
+    rewrite_bodies(node, [&](const Function& body) { return fenced(body, for_tpu_); });
     for (size_t i = 0; i < operands.size(); ++i) {
       if (!is_inexact(operands[i].dtype())) continue;
       if (traits(operands[i]) & matched(node, operands, i)) operands[i] = fence(operands[i]);

@@ -196,7 +196,7 @@ string attributes(const Function& function, const Node& node) {
 
 class Printer {
  public:
-  explicit Printer(const Printing& how) : how_(how) {}
+  Printer(const Printing& how, bool locates) : how_(how), locates_(locates) {}
 
   string module(const Function& function) && {
     const std::vector<int32_t>& donations = how_.donations;
@@ -259,7 +259,7 @@ class Printer {
         if (node.prim != Prim::Kernel) regions(node, scope + "r", indent, node.prim == Prim::While ? origin : nullptr);
         if (const string listed = all_attributes(function, node); !listed.empty()) text_ += " {" + listed + "}";
         text_ += format(" : ({}) -> ({})", types(function, node.operands), commas(node.types, spell));
-        text_ += how_.locates && origin ? format(" loc({})\n", quoted(*origin)) : "\n";
+        text_ += locates_ && origin ? format(" loc({})\n", quoted(*origin)) : "\n";
       }
     }
     return lookup(function.results());
@@ -294,14 +294,18 @@ class Printer {
   }
 
   const Printing& how_;
+  const bool locates_;
   string text_;
   std::set<std::string_view> kernels_;
 };
 
 }  // namespace
 
-string print(const Function& function, const Printing& how) {
-  return Printer(how).module(*(how.for_tpu ? fenced(function, true) : fenced(*in_cpu_forms(function), false)));
-}
+Module::Module(const Function& function, Printing how)
+    : how_(std::move(how)), main_(how_.for_tpu ? fenced(function, true) : fenced(*in_cpu_forms(function), false)) {}
+
+string Module::text() const { return Printer(how_, /*locates=*/false).module(*main_); }
+
+string Module::located_text() const { return Printer(how_, /*locates=*/true).module(*main_); }
 
 }  // namespace torchtpu::ir

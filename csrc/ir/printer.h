@@ -11,10 +11,20 @@ struct Printing {
   std::vector<int32_t> donations{};  // Where one is not negative, that input gives its buffer to this result.
   Dims devices{};                    // Those that run it together, if it has collectives.
   bool for_tpu = false;
-  bool locates = false;  // Whether origins are printed, as locations.
 };
 
-// A module whose `main` is `function`, which must have no slots or checks left.
-std::string print(const Function& function, const Printing& how = {});
+// What a compiler gets for a Function that has no slots or checks left: its `main` is that Function, fenced, and for
+// the CPU plugin in that plugin's forms.
+class Module {
+ public:
+  explicit Module(const Function& function, Printing how = {});
+
+  std::string text() const;
+  std::string located_text() const;  // With origins, as locations.
+
+ private:
+  Printing how_;
+  FunctionPtr main_;
+};
 
 }  // namespace torchtpu::ir

@@ -191,6 +191,11 @@ Body extreme_of(bool greatest) {
   };
 }
 
+Values pooled_pair(const Values& v) {
+  const Values best = extreme_of(true)(v);
+  return {best[0], select(is_nan(v[0]) & is_nan(v[2]), maximum(v[1], v[3]), best[1])};
+}
+
 Value is_nan(Value x) { return x != x; }  // NOLINT(misc-redundant-expression)
 
 Value magnitude(Value x) { return x.dtype() != DType::Bool && c10::isSignedType(x.dtype()) ? abs(x) : x; }

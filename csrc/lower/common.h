@@ -86,6 +86,8 @@ Value cumsum(Value x, int64_t dim);
 
 // Of two (value, position) pairs the one with the greatest or least value. NaN wins, and then the first position.
 Body extreme_of(bool greatest);
+// The greatest as well, but among NaNs the CPU's pooling keeps the last.
+Values pooled_pair(const Values& v);
 
 // Elementwise.
 Value is_nan(Value x);

@@ -49,6 +49,14 @@ bool Geometry::matches(const Geometry& other) const {
   return true;
 }
 
+bool Geometry::is_row_major() const {
+  int64_t stride = 1;
+  for (size_t dim = sizes.size(); dim-- > 0; stride *= sizes[dim]) {
+    if (sizes[dim] > 1 && strides[dim] != stride) return false;
+  }
+  return true;
+}
+
 bool Geometry::is_channels_last() const {
   if (sizes.size() == 4) return c10::is_channels_last_strides_2d(sizes, strides);
   return sizes.size() == 5 && c10::is_channels_last_strides_3d(sizes, strides);

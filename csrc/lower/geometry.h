@@ -27,6 +27,7 @@ struct Geometry {
 
   // Whether both put the same elements in the same places. The stride of a dimension of size 1 does not matter.
   bool matches(const Geometry& other) const;
+  bool is_row_major() const;
 
   // Strides for `shape` that are channels-last if these are, and else contiguous.
   ir::Dims same_format(const ir::Dims& shape) const;

@@ -52,12 +52,6 @@ struct Pool {
   Window window;
 };
 
-// As `extreme_of`, but among NaNs the CPU's pooling keeps the last.
-Values pooled_pair(const Values& v) {
-  const Values best = extreme_of(true)(v);
-  return {best[0], select(is_nan(v[0]) & is_nan(v[2]), maximum(v[1], v[3]), best[1])};
-}
-
 template <int Count>
 Outputs max_pool(Tensor x, const Dims& kernel, const Dims& strides, const Dims& padding, const Dims& dilations,
                  bool ceil_mode) {

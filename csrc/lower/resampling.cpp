@@ -188,16 +188,13 @@ Output adaptive_average_backward(Value grad, Tensor x) {
 Outputs adaptive_max(Tensor x, const Dims& sizes) {
   expect_float(x);
   const Dims dims = range(x.rank() - std::ssize(sizes), x.rank());
-  // Of equal numbers the CPU takes the first, and of several NaN the last.
-  const Value places = plane_positions(x.shape(), dims);
-  Values best{x.value(), select(is_nan(x.value()), -places, places)};
+  Values best{x.value(), plane_positions(x.shape(), dims)};
   const Values initial{constant(x.dtype(), -kInfinity), constant(best[1].dtype(), highest(best[1].dtype()))};
   for (const int64_t dim : dims) {
     const Value index = adaptive_taps(0, x.size(dim), expected().sizes[dim], DType::Float).index;
-    best =
-        reduce({take_rows(best[0], dim, index), take_rows(best[1], dim, index)}, initial, {dim + 1}, extreme_of(true));
+    best = reduce({take_rows(best[0], dim, index), take_rows(best[1], dim, index)}, initial, {dim + 1}, pooled_pair);
   }
-  return {best[0], abs(best[1])};
+  return {best[0], best[1]};
 }
 
 template <bool Reflect>
