@@ -74,7 +74,7 @@ def test_a_failed_op_on_one_rank_invalidates_what_it_feeds_on_all():
 
 def test_a_failed_step_on_one_rank_reaches_no_checkpoint_and_no_clean_exit():
     steps = [("late_errors.a_failed_step", way) for way in ("ddp", "ddp with views", "fsdp")]
-    outputs = ranks.run(2, [*steps, "faults.an_unread_error_at_exit"], statuses=[1, 1])
+    outputs = ranks.run(2, [*steps, "late_errors.a_sharded_tensor", "faults.an_unread_error_at_exit"], statuses=[1, 1])
     assert all("nothing has raised its error:\nIndexError: index(): " in output for output in outputs)
 
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as dcp
 from helpers import assert_close
+from torch.distributed._shard.sharded_tensor import Shard, init_from_local_shards
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -84,6 +85,21 @@ def across_a_mesh(rank, size):
             dist.all_reduce(x, group=mesh.get_group(axis))
     assert_invalid(bad, is_relayed=rank != 1)
     assert_close(good, sum(data(r, 4)[:2] for r in range(size)))
+
+
+def a_sharded_tensor(rank, size):
+    """As FSDP1 saves its parameters."""
+    folder = Path(os.environ["SHARED_FOLDER"], "sharded")
+
+    def state(fails):
+        shard = Shard.from_tensor_and_offsets(picked(rank, fails), [2 * rank], rank)
+        return {"x": init_from_local_shards([shard], 2 * size)}
+
+    dcp.save(state(False), checkpoint_id=folder)
+    with pytest.raises(dcp.CheckpointException, match="got 9"):
+        dcp.save(state(rank == 1), checkpoint_id=folder)
+    dcp.load(loaded := {"x": torch.empty(2 * size)}, checkpoint_id=folder)
+    assert_close(loaded["x"], torch.cat([data(r, 4)[:2] for r in range(size)]))
 
 
 def a_failed_step(rank, size, way):

@@ -16,12 +16,14 @@ def apply(module: Any) -> None:
 
     @functools.wraps(theirs)
     def create_local_plan(self: Any) -> Any:
-        tensors = [getattr(x, "_local_tensor", x) for x in self.state_dict.values()]
-        on_device = [x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter) and x.device.type == "tpu"]
+        plan = theirs(self)
+        # The plan that is returned has no items if it is the same as the last.
+        shards = [self.lookup_object(item.index) for item in self.plan.items]
+        on_device = [x for x in shards if type(x) in (torch.Tensor, torch.nn.Parameter) and x.device.type == "tpu"]
         for tensor in on_device:
             _C.expect_valid(tensor)
         if on_device:
             _C.raise_failed_assertions()
-        return theirs(self)
+        return plan
 
     module.DefaultSavePlanner.create_local_plan = create_local_plan
