@@ -26,6 +26,19 @@ def assert_matches_cpu(function, *inputs, **tolerances):
 
 
 @contextlib.contextmanager
+def flushing_denormals():
+    """Has the CPU flush them, as the device does."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The flag belongs to a thread.
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
 def counting():
     """Gives a dict that, after the block, holds what the block added to each of the device's counts."""
     added = {}

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from chipless import recording_for
-from helpers import assert_close
+from helpers import assert_close, flushing_denormals
+from sweep.comparison import second_tolerance
 from torch import special
 from torch.testing._comparison import default_tolerances
 
@@ -62,11 +63,8 @@ def answers_of_the_cpu(function, inputs):
     """Its vector loop, which takes contiguous tensors, and its scalar loop disagree at some edges."""
     strided = [torch.stack([x, x], 1)[:, 0] for x in inputs]
     answers = [with_gradients(function, form) for form in ([x.contiguous() for x in inputs], strided)]
-    torch.set_flush_denormal(True)
-    try:
+    with flushing_denormals():
         return [*answers, with_gradients(function, inputs)]
-    finally:
-        torch.set_flush_denormal(False)
 
 
 def assert_right_everywhere(function, *inputs):
@@ -78,7 +76,7 @@ def assert_right_everywhere(function, *inputs):
         is_right = torch.zeros_like(ours, dtype=torch.bool)
         for theirs in answers:
             is_right |= torch.isclose(ours, theirs, relative, absolute, equal_nan=True)
-            allowed = 4 * (theirs - true).abs() + absolute + relative * true.abs()
+            allowed = second_tolerance((theirs - true).abs(), true.abs(), inputs[0].dtype)
             is_right |= allowed.isfinite() & ((ours - true).abs() <= allowed)
         wrong = torch.stack([*(x.double() for x in inputs), ours, answers[0]], 1)[~is_right]
         assert len(wrong) == 0, f"inputs, ours and the CPU's:\n{wrong}"

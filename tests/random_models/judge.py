@@ -4,6 +4,8 @@ import contextlib
 import functools
 
 import torch
+from helpers import flushing_denormals
+from sweep.comparison import second_tolerance
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._comparison import default_tolerances
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 # between them has no excuse.
 EXACT = {"add", "sub", "rsub", "mul", "div", "neg", "abs", "sgn", "sqrt", "reciprocal", "maximum", "amax", "amin"}
 EXACT |= {"relu", "threshold_backward", "clamp", "where", "masked_fill", "cat", "clone", "_to_copy", "slice_backward"}
-EXACT |= {"max_pool2d_with_indices", "scalar_tensor", "_unsafe_view", "zeros", "new_zeros", "new_empty_strided"}
+EXACT |= {"max_pool2d_with_indices", "scalar_tensor", "_unsafe_view", "zeros", "new_zeros", "new_empty_strided", "flip"}
 
 RIVALS = 24
 
@@ -66,18 +68,6 @@ def _is_float(x):
     return isinstance(x, torch.Tensor) and x.is_floating_point()
 
 
-@contextlib.contextmanager
-def flushing_denormals():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # The flag belongs to a thread.
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-        torch.set_num_threads(threads)
-
-
 def kinds(x):
     """0 for a finite number, 1 and -1 for the infinities, 2 for NaN."""
     return x.isposinf().int() - x.isneginf().int() + 2 * x.isnan().int()
@@ -95,8 +85,7 @@ def complaint(ours, references, exact):
         return None
     # Where only float64 overflows or makes a NaN, it is no yardstick.
     exact = torch.where(exact.isfinite(), exact, theirs[0].double())[finite]
-    relative, absolute = default_tolerances(ours)
-    bound = 4 * (theirs[:, finite] - exact).abs().max() + absolute + relative * exact.abs().max()
+    bound = second_tolerance((theirs[:, finite] - exact).abs().max(), exact.abs().max(), ours.dtype)
     error = (ours[finite] - exact).abs().max()
     return f"an error of {error:.3g}, beyond {bound:.3g}" if error > bound else None
 

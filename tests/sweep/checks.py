@@ -6,6 +6,7 @@ import random
 
 import torch
 from chipless import as_on_a_tpu, compile_for_v5e, compiled_programs
+from helpers import flushing_denormals
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweep import extremes, large
@@ -127,15 +128,6 @@ def gradients(op, dtype, count, seed, function=None):
     _compare(op, chosen, functools.partial(_differentiate, function or op, seed), canonical=False)
 
 
-@contextlib.contextmanager
-def _flushing_denormals():
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-
-
 def _compare_cases(op, cases):
     """Each case is a name, a sample, a call, and whether the result has a canonical form."""
     failures, is_compared = {}, False
@@ -144,7 +136,7 @@ def _compare_cases(op, cases):
             try:
                 _compare(op, [sample], call, canonical=canonical)
             except AssertionError:
-                with _flushing_denormals():  # As the device does.
+                with flushing_denormals():
                     _compare(op, [sample], call, canonical=canonical)
         except Inapplicable:
             continue

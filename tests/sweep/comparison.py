@@ -81,6 +81,11 @@ def _is_as_accurate(ours, theirs, exact):
     finite = theirs.isfinite() & exact.isfinite()
     if not finite.any() or not torch.isclose(ours[~finite], theirs[~finite], equal_nan=True).all():
         return False
-    relative, absolute = default_tolerances(theirs)
+    dtype = theirs.dtype
     ours, theirs, exact = (to_double(x[finite]) for x in (ours, theirs, exact))
-    return (ours - exact).abs().max() <= 4 * (theirs - exact).abs().max() + absolute + relative * exact.abs().max()
+    return (ours - exact).abs().max() <= second_tolerance((theirs - exact).abs().max(), exact.abs().max(), dtype)
+
+
+def second_tolerance(error_of_the_cpu, size, dtype):
+    relative, absolute = default_tolerances(dtype)
+    return 4 * error_of_the_cpu + absolute + relative * size
