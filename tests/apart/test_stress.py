@@ -89,9 +89,9 @@ def test_a_disk_that_fills_up(tmp_path):
     assert done.stderr.count("No space left on device") == 1
 
 
-def assert_levels_off(script):
+def assert_levels_off(script, unit="resident MiB"):
     sizes = [int(size) for size in run_python(RESIDENT + script, timeout=3000).stdout.split()]
-    print(f"resident MiB: {sizes}")
+    print(f"{unit}: {sizes}")
     assert sizes[-1] - sizes[len(sizes) // 2] < 0.02 * sizes[-1]
 
 
@@ -120,6 +120,21 @@ def test_more_exact_programs_than_the_memory_cache_holds():
             print(resident())
     """
     assert_levels_off(script)
+
+
+def test_large_programs_do_not_use_up_the_memory_mappings():
+    script = """
+    import warnings
+    warnings.filterwarnings("ignore", "a loop keeps compiling")
+    for number in range(1, 601):
+        x = torch.ones(4, 8).to("tpu")
+        for bit in range(10):
+            x = x.softmax(number >> bit & 1)
+        assert abs(x.mean().item() - 1 / (8 if number >> 9 else 4)) < 1e-6
+        if number % 100 == 0:
+            print(len(open("/proc/self/maps").readlines()))
+    """
+    assert_levels_off(script, "mappings")
 
 
 def test_a_chain_of_a_million_pending_ops():
