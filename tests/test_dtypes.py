@@ -53,6 +53,15 @@ def test_each_op_rounds_to_bfloat16_though_they_fuse():
     assert_matches_cpu(lambda x, y: ((x + y) - x).float(), *torch.randn(2, 100).bfloat16(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("number", [41.3, torch.tensor(41.3)])
+def test_a_sum_rounds_a_number_to_the_tensors_dtype_and_a_product_does_not(mode, dtype, number):
+    def program(x, number):
+        return x - number, number - x, -x + number, x * number, x / number
+
+    assert_matches_cpu(program, torch.linspace(40, 42, 64, dtype=dtype), number, rtol=0, atol=0)
+
+
 def test_integers_wrap():
     assert_matches_cpu(
         lambda x, y: (x + 200, -x, x * x, x**70, y.to(torch.uint8), y.to(torch.int8)),

@@ -26,8 +26,8 @@ Value divisor(Value b) {
 // Whether C's remainder `rest` differs from Python's, which takes the divisor's sign.
 Value has_wrong_sign(Value rest, Value b) { return (rest != 0) & ((rest < 0) != (b < 0)); }
 
-// Here, unlike in a sum or a product, the CPU rounds a scalar to the tensor's type first.
-Value narrowed(Value x) { return x.to(expected().dtype).to(x.dtype()); }
+// For a sum or a remainder, unlike a product, the CPU rounds a scalar to the tensor's type first.
+Value narrowed(Value x) { return x.rank() == 0 ? x.to(expected().dtype).to(x.dtype()) : x; }
 
 Value fmod(Value a, Value b) { return narrowed(a) % divisor(narrowed(b)); }
 
@@ -132,9 +132,9 @@ Value comparison(Value a, Value b) {
 }
 
 const Family kFamily{[] {
-  pointwise("add", [](Value a, Value b, Tensor alpha) { return a + scaled(b, alpha); });
-  pointwise("sub", [](Value a, Value b, Tensor alpha) { return a - scaled(b, alpha); });
-  pointwise("rsub", [](Value a, Value b, Tensor alpha) { return b - scaled(a, alpha); });
+  pointwise("add", [](Value a, Value b, Tensor alpha) { return narrowed(a) + scaled(narrowed(b), alpha); });
+  pointwise("sub", [](Value a, Value b, Tensor alpha) { return narrowed(a) - scaled(narrowed(b), alpha); });
+  pointwise("rsub", [](Value a, Value b, Tensor alpha) { return narrowed(b) - scaled(narrowed(a), alpha); });
   pointwise("mul", primitive<Prim::Multiply>);
   pointwise("div", primitive<Prim::Divide>);
   pointwise("div", divide);

@@ -43,7 +43,7 @@ Value Tensor::promoted() const {
   }
   const DType wide = wide_type(common);
   if (!operand().wraps) return checked(wide);
-  // As on the CPU, a scalar keeps its precision in arithmetic, and is rounded for a comparison.
+  // As on the CPU, a scalar is rounded for a comparison. For other ops that is up to the lowering.
   const bool compares = !expectation.outputs.empty() && expectation.outputs[0].dtype == DType::Bool;
   return rank() == 0 && !compares ? as(wide) : as(common).to(wide);
 }
