@@ -41,6 +41,13 @@ def test_the_mean_of_ones_is_one(mode, count):
     assert [mean.item() for mean in means] == [1] * 4
 
 
+@pytest.mark.parametrize("dims", [None, (0, 2, 3), (3, 0, 1), (2, 3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_sum_over_many_dimensions_is_as_exact_as_over_one(dims, dtype):
+    x = torch.full((31, 29, 40, 31), 41.3) + torch.arange(29)[:, None, None]
+    assert_close(x.to("tpu", dtype).sum(dims), x.double().sum(dims).to(dtype))
+
+
 def test_attention_whose_scores_all_overflow_downwards_gives_zeros():
     def attended(q, v):
         y = F.scaled_dot_product_attention(q, -q, v)
@@ -113,6 +120,12 @@ def test_a_long_product_is_as_exact_as_a_short_one(name):
     multiply, *shapes = PRODUCTS[name]
     inputs = [torch.rand(shape) for shape in shapes]
     assert_close(multiply(*on("tpu", inputs)), multiply(*(x.double() for x in inputs)).float(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("length", [65, 1000, 4000, 100_000])
+def test_a_product_of_two_vectors_is_as_exact_as_a_sum(length):
+    a, b = torch.full((length,), 1.71), torch.full((length,), 2.71)
+    assert_close(a.to("tpu") @ b.to("tpu"), (a.double() @ b.double()).float())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -3,43 +3,78 @@
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "ir/ops.h"
 
 namespace torchtpu::ir {
 namespace {
 
-// The plugin adds the terms of a thin product one by one, which loses percents over millions of them. So a long
-// one is summed in blocks. PyTorch's own are more exact for two vectors than for matrices.
-constexpr int64_t kBlock = 1024;
-constexpr int64_t kLongForVectors = 4 * kBlock;
-constexpr int64_t kLongForMatrices = 128 * kBlock;
+// The plugin sums up to `kWindow` terms along each dimension one by one, which makes a million for four dimensions.
+constexpr int64_t kWindow = 32;
+constexpr int64_t kMostInARow = 64;
 
-// `x` over its batch dimensions, the others that are kept, the blocks, and the terms in a block.
-Value in_blocks(Value x, const Dims& batch, const Dims& summed) {
-  const Dims kept = join(batch, complement(x.rank(), join(batch, summed)));
-  const Dims outer = take(x.shape(), kept);
-  x = reshape(transpose(x, join(kept, summed)), join(outer, {product(take(x.shape(), summed))}));
-  const Dims none(x.rank(), 0);
-  x = pad(x, 0, none, with(none, x.rank() - 1, -x.size(-1) & (kBlock - 1)));
-  return reshape(x, join(outer, {x.size(-1) / kBlock, kBlock}));
+// It adds all the terms of a thin product one by one, as PyTorch does unless both factors are vectors.
+constexpr int64_t kBlock = 1024;
+constexpr int64_t kLongProduct = 128 * kBlock;
+
+// Sums a few dimensions at a time. Without the barriers the compiler joins the sums again.
+Value summed_in_turns(Value x, Dims dims) {
+  const auto sum = [](Value terms, const Dims& along) {
+    return reduce({terms}, {constant(terms.dtype(), 0)}, along, [](const Values& v) { return Values{v[0] + v[1]}; })[0];
+  };
+  std::ranges::sort(dims, std::greater());
+  Dims turn;
+  int64_t in_a_row = 1;
+  for (const int64_t dim : dims) {
+    const int64_t window = std::min(x.size(dim), kWindow);
+    if (in_a_row * window > kMostInARow) {
+      x = barrier({sum(x, std::exchange(turn, {}))})[0];
+      in_a_row = 1;
+    }
+    turn.insert(turn.begin(), dim);
+    in_a_row *= window;
+  }
+  return sum(x, turn);
 }
 
-Value summed_in_blocks(const Node& node, Value a, Value b) {
+bool is_rounded_sum(const Node& node) {
+  return node.prim == Prim::Reduce && node.types.size() == 1 && is_inexact(node.types[0].dtype) &&
+         node.regions[0]->nodes().back().prim == Prim::Add;
+}
+
+// `x` over its batch dimensions, the others that are kept, and the terms.
+Value by_terms(Value x, const Dims& batch, const Dims& summed) {
+  const Dims kept = join(batch, complement(x.rank(), join(batch, summed)));
+  return reshape(transpose(x, join(kept, summed)), join(take(x.shape(), kept), {product(take(x.shape(), summed))}));
+}
+
+// Splits the last dimension into blocks.
+Value in_blocks(Value x) {
+  const Dims none(x.rank(), 0);
+  x = pad(x, 0, none, with(none, x.rank() - 1, -x.size(-1) & (kBlock - 1)));
+  return reshape(x, join(with(x.shape(), x.rank() - 1, x.size(-1) / kBlock), {kBlock}));
+}
+
+// Gives an undefined value if the plugin's own product is exact enough.
+Value long_product(const Node& node, Value a, Value b) {
   const std::vector<Dims>& dims = node.attrs;
   const int64_t rows = product(take(a.shape(), complement(a.rank(), join(dims[0], dims[2]))));
   const int64_t columns = product(take(b.shape(), complement(b.rank(), join(dims[1], dims[3]))));
   const int64_t terms = product(take(a.shape(), dims[2]));
-  if (terms <= (rows * columns == 1 ? kLongForVectors : kLongForMatrices) || std::min(rows, columns) > kBlock)
-    return {};
+  if (terms <= (rows * columns == 1 ? kMostInARow : kLongProduct) || std::min(rows, columns) > kBlock) return {};
 
-  a = in_blocks(a, dims[0], dims[2]);
-  b = in_blocks(b, dims[1], dims[3]);
+  a = by_terms(a, dims[0], dims[2]);
+  b = by_terms(b, dims[1], dims[3]);
+  if (rows * columns == 1) {
+    return reshape(summed_in_turns(a * reshape(b, a.shape()), {a.rank() - 1}), node.types[0].shape);
+  }
+  a = in_blocks(a);
+  b = in_blocks(b);
   const Dims batch = range(std::ssize(dims[0]));
   const Contraction by_block{join({a.rank() - 2}, batch), join({b.rank() - 2}, batch), {a.rank() - 1}, {b.rank() - 1}};
   // Without the barrier the compiler joins the sum and the product again.
-  const Values parts = barrier({dot(a, b, by_block, node.dtype, static_cast<Precision>(dims[4][0]))});
-  return reduce(parts, {constant(node.dtype, 0)}, {0}, [](const Values& v) { return Values{v[0] + v[1]}; })[0];
+  return summed_in_turns(barrier({dot(a, b, by_block, node.dtype, static_cast<Precision>(dims[4][0]))})[0], {0});
 }
 
 // For groups of the batch, as in a grouped convolution's weight gradient, the plugin multiplies each group with the
@@ -91,11 +126,12 @@ std::unordered_set<Id> shared_factors(const Function& function) {
 Values replace(Node node, Values operands) {
   rewrite_bodies(node, in_cpu_forms);
   if (node.prim == Prim::Tanh && operands[0].dtype() == DType::Float) return {hyperbolic_tangent(operands[0])};
+  if (is_rounded_sum(node)) return {summed_in_turns(operands[0], node.attrs[0])};
   if (node.prim == Prim::Convolution) group_by_features(node, operands);
   if ((node.prim == Prim::Dot || node.prim == Prim::Convolution) && is_inexact(node.dtype)) {
     // On some processors it keeps narrow operands for a library, which then refuses some layouts.
     for (Value& x : operands) x = x.to(node.dtype);
-    const Value sum = node.prim == Prim::Dot ? summed_in_blocks(node, operands[0], operands[1]) : Value();
+    const Value sum = node.prim == Prim::Dot ? long_product(node, operands[0], operands[1]) : Value();
     if (sum.defined()) return {sum};
   }
   return Builder::current().emit(std::move(node), operands);

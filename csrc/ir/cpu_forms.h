@@ -1,4 +1,4 @@
-// Products and functions in the forms that the CPU plugin gets right.
+// Sums, products and functions in the forms that the CPU plugin gets right.
 #pragma once
 
 #include "ir/function.h"
