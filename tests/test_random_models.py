@@ -7,7 +7,7 @@ from random_models.model import Model
 from random_models.ways import WAYS, check
 
 # Each of these has found a fault.
-FINDERS = [229, 459]
+FINDERS = [229, 459, 1502, 3933]
 
 
 @pytest.mark.filterwarnings("ignore:a loop keeps compiling")

@@ -6,6 +6,7 @@ import functools
 import torch
 from helpers import flushing_denormals
 from sweep.comparison import second_tolerance
+from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._comparison import default_tolerances
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,6 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 EXACT = {"add", "sub", "rsub", "mul", "div", "neg", "abs", "sgn", "sqrt", "reciprocal", "maximum", "amax", "amin"}
 EXACT |= {"relu", "threshold_backward", "clamp", "where", "masked_fill", "cat", "clone", "_to_copy", "slice_backward"}
 EXACT |= {"max_pool2d_with_indices", "scalar_tensor", "_unsafe_view", "zeros", "new_zeros", "new_empty_strided", "flip"}
+
+NORMS = {"native_layer_norm", "native_batch_norm", "native_group_norm"}
 
 RIVALS = 24
 
@@ -64,6 +67,14 @@ class Rival(TorchDispatchMode):
         return exact + size * torch.randn(plain.shape, generator=self.noise)
 
 
+class DecomposedNorms(TorchDispatchMode):
+    """Norms by PyTorch's own decompositions, as it compiles them. They overflow in other places than its kernels."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_norm = op.overloadpacket.__name__.removesuffix("_backward") in NORMS
+        return (decomposition_table[op] if is_norm else op)(*args, **(kwargs or {}))
+
+
 def _is_float(x):
     return isinstance(x, torch.Tensor) and x.is_floating_point()
 
@@ -108,7 +119,7 @@ class Judge:
         # Where a score is +inf, the CPU's flash attention may give zeros, and its plain attention gives NaN.
         with sdpa_kernel(SDPBackend.MATH):
             plain = [self._run(mode=Rival(number)) for number in range(RIVALS // 4)]
-        return plain + [self._run(mode=Rival(number)) for number in range(RIVALS - len(plain))]
+        return plain + [self._run(mode=mode) for mode in (*map(Rival, range(RIVALS - len(plain))), DecomposedNorms())]
 
     def verdict(self, name, ours):
         """The first measure that `ours` meets. Raises if there is none."""

@@ -30,6 +30,13 @@ def normalized(weights):
     return weights / weights.sum(-1, keepdim=True)
 
 
+def batch_norm(x, given):
+    result = F.batch_norm(x, None, None, given.gain, given.bias, training=True)
+    if x.is_cpu:  # For a batch of one, PyTorch's kernel can read a channels-last gradient as if it were contiguous.
+        result.register_hook(lambda grad: grad.clone(memory_format=torch.contiguous_format))
+    return result
+
+
 def written(x, y, given):
     x = x.clone()
     x[:, 1:, ::2] = y[:, :-1, 1::2]
@@ -82,7 +89,7 @@ REDUCING = {
     "layer norm": lambda x, y, given: F.layer_norm(x, x.shape[2:], given.gain, given.bias),
     "rms norm": lambda x, y, given: F.rms_norm(x, x.shape[2:], given.gain, 1e-5),
     "group norm": on_images(lambda x, given: F.group_norm(x.contiguous(), 2, given.gain, given.bias)),
-    "batch norm": on_images(lambda x, given: F.batch_norm(x, None, None, given.gain, given.bias, training=True)),
+    "batch norm": on_images(batch_norm),
     "max pool": on_images(lambda x, given: F.max_pool2d(x, 3, 1, 1)),
     "average pool": on_images(lambda x, given: F.avg_pool2d(x, 3, 1, 1)),
 }
