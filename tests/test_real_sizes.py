@@ -48,6 +48,13 @@ def test_a_sum_over_many_dimensions_is_as_exact_as_over_one(dims, dtype):
     assert_close(x.to("tpu", dtype).sum(dims), x.double().sum(dims).to(dtype))
 
 
+@pytest.mark.parametrize("length", [60, 1028, 2100])
+def test_a_nan_in_a_key_reaches_only_the_queries_that_see_it(length):
+    q, k, v = torch.randn(3, 1, 2, length, 16)
+    k[:, :, length // 2, 3] = torch.nan
+    assert_matches_cpu(lambda *inputs: F.scaled_dot_product_attention(*inputs, is_causal=True), q, k, v)
+
+
 def test_attention_whose_scores_all_overflow_downwards_gives_zeros():
     def attended(q, v):
         y = F.scaled_dot_product_attention(q, -q, v)

@@ -13,6 +13,8 @@ def heads(x):
 
 
 def attend(q, k, v, **options):
+    if q.is_cpu:  # Strided features would get the math backend, which lets a NaN through the causal mask.
+        q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
     return F.scaled_dot_product_attention(heads(q), heads(k), heads(v), **options).transpose(1, 2).flatten(2)
 
 
