@@ -1,6 +1,7 @@
-"""Imported before torch by everything here, so that no test can reach for a cloud service or a real chip."""
+"""Imported before torch by everything here, so that no test depends on a cloud service, a chip or the processor."""
 
 import os
+import platform
 
 os.environ.update(
     JAX_PLATFORMS="cpu",
@@ -18,3 +19,8 @@ os.environ.update(
     TORCH_TPU_CACHE_DIR="off",  # Tests count compiles. Those of the cache name a folder of their own.
 )
 os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
+
+# PyTorch picks its CPU kernels by processor, and they disagree at NaN and overflow. The reference is one set of them.
+if platform.machine() == "x86_64":
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
+    os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
