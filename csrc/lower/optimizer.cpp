@@ -104,7 +104,8 @@ void adam_as_foreach(const Tensors& parameters, const Tensors& grads, const Tens
       square = maximum(update.state(peaks[i]), square);
       peaks[i].assign(square);
     }
-    const Value denominator = rounded(rounded(rounded(sqrt(square)) / number(corrections[i])) + number(epsilon));
+    const Value root = rounded(rounded(sqrt(square)) / number(corrections[i]));
+    const Value denominator = rounded(root + rounded(number(epsilon)));
     parameters[i].assign(weight + mean * number(step_sizes[i]) / denominator);
   }
 }
