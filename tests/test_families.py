@@ -17,7 +17,8 @@ def test_grouped_products_read_nothing_back(shapes):
 
 def test_int8_and_float8_products():
     a, b = torch.randint(-128, 128, (2, 32, 32), dtype=torch.int8)
-    assert_matches_cpu(torch._int_mm, a, b)
+    # The CPU's own int8 kernel saturates under AVX2.
+    assert_close(torch._int_mm(*on("tpu", (a, b))), a.int() @ b.int(), check_stride=True)
     a, b = torch.randn(2, 32, 32).to(torch.float8_e4m3fn)
     scaled = torch._scaled_mm(*on("tpu", (a, b.t(), torch.tensor(0.5), torch.tensor(3.0))), out_dtype=torch.float32)
     assert_close(scaled, 1.5 * a.float() @ b.float().t())
