@@ -4,6 +4,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := $(CURDIR)/.venv/bin
 PACKAGES := lib/python3.11/site-packages
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+CORE_TESTS := $(shell find tests/core -name '*.cpp' -o -name '*.h')
 PLUGIN := tests/strict_plugin/plugin.cpp
 
 # Without these, libtpu asks a cloud metadata server for its settings whenever something loads it.
@@ -11,7 +12,7 @@ export TPU_SKIP_MDS_QUERY := 1
 export JAX_PLATFORMS := cpu
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build has-libtpu demo test test-long test-tpu test-strict test-programs test-models test-install test-vllm test-torchtitan
+.PHONY: build has-libtpu demo test test-core test-long test-tpu test-strict test-programs test-models test-install test-vllm test-torchtitan
 .PHONY: test-address test-thread stress stress-ranks sweep benchmark benchmark-vllm cycles lint tidy format
 
 $(BIN)/python:
@@ -22,7 +23,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/built: .venv/dev.installed $(NATIVE) CMakeLists.txt pyproject.toml
-	@echo "Building the C++ core, which takes about five minutes on two cores the first time."
+	@echo "Building the C++ core, which takes about eight minutes on two cores the first time."
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/editable --editable .
 	touch $@
 
@@ -36,8 +37,13 @@ has-libtpu:
 demo: build
 	$(BIN)/python examples/finetune_gpt2.py
 
-test: build
+test: test-core
 	$(BIN)/pytest -n 2 --dist worksteal -m "not long"
+
+test-core: build
+	$(BIN)/cmake --log-level=warning -DCORE_TESTS=ON build/editable
+	$(BIN)/cmake --build build/editable --target core_tests --parallel $$(nproc)
+	build/editable/core_tests --gtest_brief=1
 
 test-long: build
 	$(BIN)/pytest -n 2 --dist worksteal -m long
@@ -113,15 +119,15 @@ lint: build .venv/lint.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(PLUGIN)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(CORE_TESTS) $(PLUGIN)
 
 # clang-tidy cannot read GCC's precompiled headers, so it gets a configuration without them.
 tidy: .venv/dev.installed .venv/lint.installed
-	$(BIN)/cmake -S . -B build/tidy -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
-	find csrc -name '*.cpp' | xargs -P $$(nproc) -n 1 $(BIN)/clang-tidy --quiet -p build/tidy
+	$(BIN)/cmake -S . -B build/tidy -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCORE_TESTS=ON
+	find csrc tests/core -name '*.cpp' | xargs -P $$(nproc) -n 1 $(BIN)/clang-tidy --quiet -p build/tidy
 	$(BIN)/clang-tidy --quiet $(PLUGIN) -- -std=c++20 -DCPU_PLUGIN='""' -isystem .venv/lib/*/site-packages/xla_plugins/xla_cpu_pjrt/include
 
 format: .venv/lint.installed
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE) $(PLUGIN)
+	$(BIN)/clang-format -i $(NATIVE) $(CORE_TESTS) $(PLUGIN)

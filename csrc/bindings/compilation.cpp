@@ -4,41 +4,46 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "bindings/python.h"
-#include "device/rehearsal.h"
-#include "device/scope.h"
-#include "engine/rehearsal.h"
-#include "engine/runtime.h"
+#include "device/runtime/scope.h"
+#include "device/storage/rehearsal.h"
+#include "engine/backends/platform.h"
+#include "engine/compile/diagnosis.h"
+#include "engine/compile/program_text.h"
+#include "engine/engine.h"
 
 namespace torchtpu::bindings {
 namespace {
 
+using engine::DiskCache;
 using engine::Rehearsal;
-using engine::Store;
 using torch::wrap_pybind_function_no_gil;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
-void bind_stores(py::module_& m) {
-  py::class_<Store>(m, "Store")
+void bind_disk_caches(py::module_& m) {
+  py::class_<DiskCache>(m, "Store")
       .def(py::init<std::string, std::string, bool>())
       .def(
           "has",
-          [](const Store& store, const std::string& text) {
-            return store.read(engine::program_name(text)).has_value();
+          [](const DiskCache& cache, const std::string& text) {
+            return cache.read(engine::program_name(text)).has_value();
           },
           Unlocked())
       .def(
           "write",
-          [](const Store& store, const std::string& text, const pjrt::Binary& binary) {
-            store.write(engine::program_name(text), binary.serialize());
+          [](const DiskCache& cache, const std::string& text, const pjrt::Binary& binary) {
+            cache.write(engine::program_name(text), binary.serialize());
           },
           Unlocked());
-  m.attr("DEFAULT_CACHE_LIMIT") = Store::kDefaultLimit;
-  m.def("program_name", [](const std::string& text) { return engine::spell(engine::program_name(text)); });
-  m.def("set_stores", [](std::optional<Store> cache, std::vector<Store> bundles, bool reports_misses) {
-    engine::set_stores({std::move(cache), std::move(bundles), reports_misses});
+  m.attr("DEFAULT_CACHE_LIMIT") = DiskCache::kDefaultLimit;
+  m.def("program_name", [](const std::string& text) { return ir::to_hex(engine::program_name(text)); });
+  m.def("set_stores", [](std::optional<DiskCache> cache, std::vector<DiskCache> bundles, bool reports_misses) {
+    engine::live_backend().set_disk_caches({std::move(cache), std::move(bundles), reports_misses});
   });
   m.def("hint_size", [](int64_t size, int64_t most) { engine::hint_size({size, most}); });
-  m.def("forget_programs", wrap_pybind_function_no_gil([] { engine::Catalog::live().clear(); }));
+  m.def("forget_programs", wrap_pybind_function_no_gil([] {
+          engine::live_programs().clear();
+          engine::forget_diagnoses();
+        }));
 }
 
 void bind_compilers(py::module_& m) {
@@ -62,30 +67,25 @@ void bind_compilers(py::module_& m) {
 }
 
 void bind_rehearsal(py::module_& m) {
-  py::class_<Rehearsal::Noted>(m, "NotedProgram")
-      .def_readonly("text", &Rehearsal::Noted::text)
-      .def_readonly("located_text", &Rehearsal::Noted::located_text)
-      .def_readonly("flops", &Rehearsal::Noted::flops)
-      .def_readonly("devices", &Rehearsal::Noted::devices)
-      .def_readonly("input_bytes", &Rehearsal::Noted::input_bytes)
-      .def_readonly("output_bytes", &Rehearsal::Noted::output_bytes);
-  py::class_<Rehearsal::Launched>(m, "NotedLaunch")
-      .def_readonly("program", &Rehearsal::Launched::program)
-      .def_readonly("other_bytes", &Rehearsal::Launched::other_bytes);
+  py::class_<Rehearsal::NotedProgram>(m, "NotedProgram")
+      .def_readonly("text", &Rehearsal::NotedProgram::text)
+      .def_readonly("located_text", &Rehearsal::NotedProgram::located_text)
+      .def_readonly("flops", &Rehearsal::NotedProgram::flops)
+      .def_readonly("devices", &Rehearsal::NotedProgram::devices)
+      .def_readonly("input_bytes", &Rehearsal::NotedProgram::input_bytes)
+      .def_readonly("output_bytes", &Rehearsal::NotedProgram::output_bytes);
+  py::class_<Rehearsal::NotedLaunch>(m, "NotedLaunch")
+      .def_readonly("program", &Rehearsal::NotedLaunch::program)
+      .def_readonly("other_bytes", &Rehearsal::NotedLaunch::other_bytes);
 
-  m.def("begin_rehearsal",
-        wrap_pybind_function_no_gil([](bool has_data, std::function<std::string(const std::string&)> observe) {
-          settle_devices();
-          device::begin_rehearsal(has_data);
-          device::interpreter().observe = std::move(observe);
+  m.def("begin_rehearsal", wrap_pybind_function_no_gil([](bool has_data, device::Observer observer) {
+          drain_devices();
+          device::begin_rehearsal(has_data, std::move(observer));
         }));
   m.def("end_rehearsal", wrap_pybind_function_no_gil(device::end_rehearsal));
-  m.def("is_rehearsing", [] { return engine::rehearsing.load(); });
-  m.def("is_rehearsing_without_data", engine::is_rehearsing_without_data);
-  m.def("take_notes", [] {
-    const auto rehearsal = Rehearsal::current();
-    return rehearsal ? rehearsal->take() : decltype(rehearsal->take())();
-  });
+  m.def("is_rehearsing", engine::is_rehearsing);
+  m.def("is_rehearsing_without_data", [] { return !engine::current_backend().has_data(); });
+  m.def("take_notes", [] { return engine::rehearsal().take(); });
   m.def("resident_bytes", engine::resident_bytes);
   m.def("user_line", [] { return device::user_line(); });
 }
@@ -93,7 +93,7 @@ void bind_rehearsal(py::module_& m) {
 }  // namespace
 
 void bind_compilation(py::module_& module) {
-  bind_stores(module);
+  bind_disk_caches(module);
   bind_compilers(module);
   bind_rehearsal(module);
 }

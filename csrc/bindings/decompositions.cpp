@@ -2,8 +2,8 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "bindings/python.h"
-#include "device/loop.h"
-#include "device/registration.h"
+#include "device/capture/loop.h"
+#include "device/dispatch/registration.h"
 
 namespace torchtpu::bindings {
 namespace {

@@ -6,15 +6,15 @@
 
 #include "bindings/python.h"
 #include "distributed/backend.h"
-#include "engine/gate.h"
+#include "engine/schedule/gate.h"
 
 namespace torchtpu::bindings {
 
 void bind_distributed(py::module_& module) {
   module.def("make_backend", torch::wrap_pybind_function_no_gil(distributed::make_backend));
   module.def("shut_down_backends", torch::wrap_pybind_function_no_gil(distributed::shut_down_backends));
-  module.def("log_linked_launches", engine::log_linked_launches);
-  module.def("take_linked_launches", engine::take_linked_launches);
+  module.def("log_linked_launches", engine::log_shared_launches);
+  module.def("take_linked_launches", engine::take_shared_launches);
 }
 
 }  // namespace torchtpu::bindings

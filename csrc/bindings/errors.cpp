@@ -7,10 +7,10 @@
 #include <cstdlib>
 
 #include "bindings/python.h"
-#include "device/scope.h"
-#include "device/validity.h"
-#include "engine/queue.h"
-#include "engine/runtime.h"
+#include "device/runtime/scope.h"
+#include "device/storage/validity.h"
+#include "engine/backends/platform.h"
+#include "engine/engine.h"
 
 namespace torchtpu::bindings {
 namespace {
@@ -19,7 +19,7 @@ bool owns_devices() { return engine::has_started() && !pjrt::in_forked_child(); 
 
 void finish_checks(bool waits) {
   if (!owns_devices()) return;
-  engine::Queue::for_each([&](engine::Queue& queue) {
+  engine::for_each_queue([&](engine::Queue& queue) {
     if (queue.launch_checks() && waits) queue.drain();
   });
 }

@@ -4,10 +4,10 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "bindings/python.h"
-#include "device/graph.h"
-#include "device/memo.h"
-#include "engine/names.h"
-#include "engine/trace.h"
+#include "device/capture/graph.h"
+#include "device/storage/memo.h"
+#include "engine/base/names.h"
+#include "engine/calls/trace.h"
 
 namespace torchtpu::bindings {
 namespace {
@@ -115,9 +115,9 @@ class Graph {
 };
 
 void describe_next_ops(const std::string& line, const std::string& origin, int phase) {
-  engine::setting() = {static_cast<engine::Phase>(phase),
-                       std::make_shared<std::string>(origin),
-                       {line.empty() ? nullptr : engine::intern(line)}};
+  engine::op_context() = {static_cast<engine::Phase>(phase),
+                          std::make_shared<std::string>(origin),
+                          {line.empty() ? nullptr : engine::intern(line)}};
 }
 
 }  // namespace

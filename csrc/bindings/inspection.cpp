@@ -3,9 +3,9 @@
 #include <pybind11/stl.h>
 
 #include "bindings/python.h"
-#include "device/allocator.h"
-#include "device/profiler.h"
-#include "device/scope.h"
+#include "device/runtime/profiler.h"
+#include "device/runtime/scope.h"
+#include "device/storage/allocator.h"
 
 namespace py = pybind11;
 
@@ -16,7 +16,7 @@ using engine::Notice;
 
 double seconds_of(const Notice& notice) {
   try {
-    return notice.compilation.valid() ? notice.compilation.get().seconds : 0;
+    return notice.compilation ? notice.compilation->executable().seconds : 0;
   } catch (const std::exception&) {
     return 0;  // The launch raises it.
   }
@@ -34,8 +34,8 @@ void bind_inspection(py::module_& module) {
   module.def("set_explaining", [](bool is_wanted) { engine::explaining = is_wanted; });
   // For the benchmark that measures what it costs.
   module.def("set_finds_places", [](bool finds) {
-    static const auto find_place = device::interpreter().find_place;
-    device::interpreter().find_place = finds ? find_place : device::Interpreter().find_place;
+    static const auto find_source_line = device::interpreter().find_source_line;
+    device::interpreter().find_source_line = finds ? find_source_line : device::Interpreter().find_source_line;
   });
   module.def("live_storages", [] {
     std::vector<std::tuple<int, int64_t, std::string>> all;

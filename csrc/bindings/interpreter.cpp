@@ -6,9 +6,9 @@
 #include <algorithm>
 
 #include "bindings/python.h"
-#include "device/scope.h"
-#include "engine/interrupts.h"
-#include "engine/names.h"
+#include "device/runtime/scope.h"
+#include "engine/base/event.h"
+#include "engine/base/names.h"
 
 #if PY_VERSION_HEX < 0x030C0000
 #include <internal/pycore_frame.h>
@@ -23,7 +23,7 @@ enum class Owner : uint8_t { Internals, Library, User };
 
 struct Sighting {
   Owner owner;
-  engine::Place place;
+  engine::SourceLine place;
 };
 
 struct Codes {
@@ -94,10 +94,10 @@ struct Known {
   return known;
 }
 
-engine::Place find_place() {
+engine::SourceLine find_source_line() {
   Known& known = known_to_this_thread();
   if (const uint64_t deaths = codes().deaths; std::exchange(known.deaths, deaths) != deaths) known.sightings.clear();
-  engine::Place best;
+  engine::SourceLine best;
   for_each_frame([&](PyCodeObject* code, int offset) {
     const uintptr_t key = reinterpret_cast<uintptr_t>(code) + sizeof(_Py_CODEUNIT) + offset;
     auto found = known.sightings.find(key);
@@ -116,7 +116,7 @@ engine::Place find_place() {
 void install_interpreter(std::vector<std::string> internals, std::vector<std::string> libraries) {
   codes().internals = std::move(internals);
   codes().libraries = std::move(libraries);
-  device::interpreter().find_place = find_place;
+  device::interpreter().find_source_line = find_source_line;
   engine::check_interrupt = [] {
     if (gettid() != getpid()) return;  // Python hands signals to its main thread alone.
     const py::gil_scoped_acquire gil;

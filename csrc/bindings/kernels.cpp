@@ -5,8 +5,8 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/python.h"
-#include "device/foreign.h"
-#include "engine/replay.h"
+#include "device/capture/external_kernel.h"
+#include "engine/engine.h"
 #include "ir/kernels.h"
 
 namespace torchtpu::bindings {
@@ -23,19 +23,19 @@ std::vector<ir::Type> types_of(const Described& described) {
 }  // namespace
 
 void bind_kernels(py::module_& module) {
-  using device::Foreign;
-  py::class_<Foreign>(module, "Kernel")
+  using device::ExternalKernel;
+  py::class_<ExternalKernel>(module, "Kernel")
       .def(py::init([](const std::string& name, const std::string& text, const Described& inputs,
-                       const Described& outputs, const device::Step& portable) {
-        return Foreign(name, text, types_of(inputs), types_of(outputs), portable);
+                       const Described& outputs, const device::TensorFunction& portable) {
+        return ExternalKernel(name, text, types_of(inputs), types_of(outputs), portable);
       }))
       .def("run", torch::wrap_pybind_function_no_gil(
-                      [](const Foreign& kernel, const std::vector<at::Tensor>& tensors,
+                      [](const ExternalKernel& kernel, const std::vector<at::Tensor>& tensors,
                          const std::vector<size_t>& donors) { return kernel(tensors, donors); }));
   module.def("element_name", ir::element_name);
   module.def("replay",
              torch::wrap_pybind_function_no_gil([](const std::string& text, const Described& inputs, size_t results) {
-               engine::replay(text, types_of(inputs), results);
+               engine::live_backend().replay(text, types_of(inputs), results);
              }));
   module.def("set_writer", device::set_writer);
   module.def("set_uses_kernels", [](bool uses) { ir::uses_kernels = uses; });

@@ -7,18 +7,20 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <thread>
 
 #include "bindings/python.h"
-#include "device/fallback.h"
-#include "device/generator.h"
-#include "device/guard.h"
-#include "device/memo.h"
-#include "device/registration.h"
-#include "device/scope.h"
-#include "device/signature.h"
-#include "engine/queue.h"
-#include "engine/runtime.h"
+#include "device/dispatch/fallback.h"
+#include "device/dispatch/registration.h"
+#include "device/dispatch/signature.h"
+#include "device/runtime/generator.h"
+#include "device/runtime/guard.h"
+#include "device/runtime/scope.h"
+#include "device/storage/memo.h"
+#include "engine/backends/platform.h"
+#include "engine/base/settings.h"
+#include "engine/engine.h"
 
 namespace torchtpu::bindings {
 namespace {
@@ -30,12 +32,12 @@ using torch::wrap_pybind_function_no_gil;
 template <class Visit>
 void for_each_queue(const Visit& visit) {
   if (!engine::has_started() || pjrt::in_forked_child()) return;
-  engine::Queue::for_each(visit);
+  engine::for_each_queue(visit);
 }
 
 void drain() {
   for_each_queue([](engine::Queue& queue) { queue.drain(); });
-  if (engine::has_started() && !pjrt::in_forked_child()) engine::join_compiles();
+  if (engine::has_started() && !pjrt::in_forked_child()) engine::live_backend().join_compiles();
 }
 
 // Nobody can read what is still in flight, so it gets little time. If it needs more, the process must end without the
@@ -54,25 +56,25 @@ void leave() {
 }
 
 // The counts must not depend on how far the compiler has got.
-void catch_up() {
+void wait_until_launched() {
   const py::gil_scoped_release unlocked;
-  for_each_queue([](engine::Queue& queue) { queue.catch_up(); });
+  for_each_queue([](engine::Queue& queue) { queue.wait_until_launched(); });
 }
 
 py::dict stats() {
   using namespace pybind11::literals;
-  catch_up();
+  wait_until_launched();
   return py::dict("compiles"_a = counters.compiles.load(),
                   "compile_seconds"_a = static_cast<double>(counters.compile_nanoseconds) * 1e-9,
                   "cache_hits"_a = counters.cache_hits.load(), "loads"_a = counters.loads.load(),
-                  "launches"_a = counters.launches.load(), "host_reads"_a = counters.host_reads.load(),
-                  "fallbacks"_a = device::fallback_counts());
+                  "borrows"_a = counters.borrows.load(), "launches"_a = counters.launches.load(),
+                  "host_reads"_a = counters.host_reads.load(), "fallbacks"_a = device::fallback_counts());
 }
 
 void reset_stats() {
-  catch_up();
+  wait_until_launched();
   counters.compiles = counters.compile_nanoseconds = counters.cache_hits = counters.loads = 0;
-  counters.launches = counters.host_reads = 0;
+  counters.borrows = counters.launches = counters.host_reads = 0;
   device::reset_fallback_counts();
 }
 
@@ -91,7 +93,7 @@ void bind_platform(py::module_& m) {
   m.def("device_count", engine::device_count);
   m.def("current_device", device::current_device);
   m.def("platform_name", wrap_pybind_function([] { return engine::client().platform_name(); }));
-  m.def("capacity", wrap_pybind_function(engine::capacity));
+  m.def("capacity", wrap_pybind_function(engine::device_capacity));
   m.def("device_kind", wrap_pybind_function([](c10::DeviceIndex index) {
           engine::check_device(index);
           return engine::client().device_kind(engine::client().devices()[index]);
@@ -117,15 +119,16 @@ void bind_execution(py::module_& m) {
   m.def("set_fallback_is_error", [](bool is_error) { device::fallback_is_error = is_error; });
   m.def("set_checks_memos", [](bool checks) { device::checks_memos = checks; });
   m.def("take_memo_collisions", device::take_collisions);
-  m.def("begin_step", [](bool first) { for_each_queue([&](engine::Queue& queue) { queue.begin_step(first); }); });
-  m.def("end_step", [] {
-    ++counters.steps;
-    for_each_queue([line = device::user_line()](engine::Queue& queue) { queue.end_step(line); });
-  });
+  m.def("begin_step", wrap_pybind_function_no_gil(
+                          [](bool first) { for_each_queue([&](engine::Queue& queue) { queue.begin_step(first); }); }));
+  m.def("end_step", wrap_pybind_function_no_gil([] {
+          ++counters.steps;
+          for_each_queue([line = device::user_line()](engine::Queue& queue) { queue.end_step(line); });
+        }));
   m.def("flush", wrap_pybind_function_no_gil(
                      [] { for_each_queue([](engine::Queue& queue) { queue.flush("a change of mode"); }); }));
   m.def("flush_if_due", wrap_pybind_function_no_gil([] {
-          for_each_queue([](engine::Queue& queue) { queue.flush_if_due(); });
+          for_each_queue([](engine::Queue& queue) { queue.begin_op(engine::Phase::Other); });
           device::report_notices();
         }));
   m.def("drain", wrap_pybind_function_no_gil([] {
@@ -142,7 +145,7 @@ void bind_execution(py::module_& m) {
 
 }  // namespace
 
-void settle_devices() {
+void drain_devices() {
   for_each_queue([](engine::Queue& queue) {
     queue.flush("a rehearsal");
     queue.finish_collectives();

@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/python.h"
-#include "device/adam.h"
+#include "device/aten/adam.h"
 
 namespace torchtpu::bindings {
 namespace {

@@ -24,6 +24,6 @@ void bind_kernels(pybind11::module_& module);
 void bind_optimizers(pybind11::module_& module);
 
 // Launches all that is pending on every device, and waits for it and for the compiler. It raises no error of theirs.
-void settle_devices();
+void drain_devices();
 
 }  // namespace torchtpu::bindings

@@ -2,13 +2,13 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "device/scope.h"
+#include "device/runtime/scope.h"
 #include "distributed/collectives.h"
 #include "distributed/rendezvous.h"
 #include "distributed/work.h"
-#include "engine/carrier.h"
-#include "engine/queue.h"
-#include "engine/runtime.h"
+#include "engine/backends/host_transport.h"
+#include "engine/base/settings.h"
+#include "engine/engine.h"
 
 namespace torchtpu::distributed {
 namespace {
@@ -33,21 +33,21 @@ class Backend final : public c10d::Backend {
  public:
   Backend(const c10d::DistributedBackendOptions& options, const std::string& host, HostBackendMaker make_host)
       : c10d::Backend(options.group_rank, options.group_size), make_host_(std::move(make_host)) {
-    auto [team, name] = meet(options, host);
+    auto [comm, name] = meet(options, host);
     name_ = std::move(name);
-    options_ = c10::make_intrusive<Options>("tpu_dist", team->timeout);
-    const bool is_carried = team->liaison && !engine::targets_tpu;
-    if (!engine::targets_tpu) engine::start_carrier();
-    channel_ = std::make_shared<Channel>(std::move(team), is_carried ? make_host_(name_ + "device") : nullptr);
+    options_ = c10::make_intrusive<Options>("tpu_dist", comm->timeout);
+    const bool goes_through_host = comm->coordinator && !engine::targets_tpu;
+    if (!engine::targets_tpu) engine::start_host_transport();
+    channel_ = std::make_shared<Channel>(std::move(comm), goes_through_host ? make_host_(name_ + "device") : nullptr);
   }
 
   const std::string getBackendName() const override { return "tpu_dist"; }  // NOLINT(readability-const-return-type)
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setTimeout(std::chrono::milliseconds timeout) override {
-    channel()->team()->timeout = options_->timeout = timeout;
+    channel()->comm()->timeout = options_->timeout = timeout;
   }
   void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return channel()->team()->sequence; }
+  uint64_t getSequenceNumberForGroup() override { return channel()->comm()->sequence; }
 
   // Sends and receives go in any order, so a batch of them needs nothing more.
   bool supportsCoalescing() const override { return true; }
@@ -164,8 +164,8 @@ class Backend final : public c10d::Backend {
   }
 
   WorkPtr barrier(const c10d::BarrierOptions& /*options*/) override {
-    engine::Queue::for_each([](engine::Queue& queue) { queue.flush("a barrier"); });
-    return work_of_barrier(Talk(channel()->team(), "barrier", {}));
+    engine::for_each_queue([](engine::Queue& queue) { queue.flush("a barrier"); });
+    return work_of_barrier(HostCollective(channel()->comm(), "barrier", {}));
   }
 
   void monitoredBarrier(const c10d::BarrierOptions& options, bool for_all) override {
@@ -174,7 +174,7 @@ class Backend final : public c10d::Backend {
 
   void shutdown() override {
     if (pjrt::in_forked_child()) return;
-    engine::Queue::for_each([](engine::Queue& queue) { queue.finish_collectives(); });
+    engine::for_each_queue([](engine::Queue& queue) { queue.finish_collectives(); });
     abort();
   }
 

@@ -1,11 +1,11 @@
 #include "distributed/channel.h"
 
-#include "device/access.h"
-#include "device/memo.h"
-#include "device/scope.h"
-#include "engine/rehearsal.h"
-#include "engine/timeline.h"
-#include "engine/trace.h"
+#include "device/runtime/scope.h"
+#include "device/storage/access.h"
+#include "device/storage/memo.h"
+#include "engine/calls/timeline.h"
+#include "engine/calls/trace.h"
+#include "engine/engine.h"
 
 namespace torchtpu::distributed {
 namespace {
@@ -15,10 +15,10 @@ using engine::Collective;
 using ir::Prim;
 using ir::Reduction;
 
-void expect_company(const engine::Team& team, const char* op) {
-  TORCH_CHECK(team.liaison || engine::rehearsing, op,
+void expect_usable(const engine::Communicator& comm, const char* op) {
+  TORCH_CHECK(comm.coordinator || engine::is_rehearsing(), op,
               "(): this process group was made in a rehearsal, which has ended");
-  TORCH_CHECK(!team.liaison || !engine::rehearsing, op,
+  TORCH_CHECK(!comm.coordinator || !engine::is_rehearsing(), op,
               "(): a rehearsal plays all ranks in one process, so it needs a process group that is made within it");
 }
 
@@ -52,7 +52,8 @@ void gather(c10d::Backend& gloo, const Tensor& input, const Tensor& output) {
   for (const auto& work : works) work->wait();
 }
 
-void carry(c10d::Backend& gloo, Prim prim, Reduction reduction, const ir::Type& type, const void* from, void* to) {
+void run_on_host(c10d::Backend& gloo, Prim prim, Reduction reduction, const ir::Type& type, const void* from,
+                 void* to) {
   const int64_t bytes = type.bytes();
   Tensor input = bytes_at(from, bytes);
   if (prim == Prim::AllGather) return gather(gloo, input, bytes_at(to, bytes * gloo.getSize()));
@@ -69,44 +70,44 @@ void carry(c10d::Backend& gloo, Prim prim, Reduction reduction, const ir::Type& 
 
 }  // namespace
 
-Talk::Talk(std::shared_ptr<engine::Team> team, const char* op, peers::Words words)
-    : collective_{.team = std::move(team), .op = op, .line = device::user_line()} {
+HostCollective::HostCollective(std::shared_ptr<engine::Communicator> comm, const char* op, peers::Words words)
+    : collective_{.comm = std::move(comm), .op = op, .line = device::user_line()} {
   engine::Trace::forbid();
-  expect_company(*collective_.team, op);
-  collective_.seat = collective_.team->next_seat();
-  peers::Offer offer{
-      peers::Offer::Kind::Talk, {collective_.seat}, ir::Hash().add(std::string_view(op)), std::move(words)};
-  if (const auto& liaison = collective_.team->liaison) {
-    liaison->decline(collective_.seat);
-    ticket_ = liaison->offer(std::move(offer));
+  expect_usable(*collective_.comm, op);
+  collective_.id = collective_.comm->next_id();
+  peers::Proposal proposal{
+      peers::Proposal::Kind::Host, {collective_.id}, ir::Hash().add(std::string_view(op)), std::move(words)};
+  if (const auto& coordinator = collective_.comm->coordinator) {
+    coordinator->decline(collective_.id);
+    ticket_ = coordinator->propose(std::move(proposal));
   } else {
-    ticket_ = std::make_shared<peers::Ticket>(std::move(offer));
+    ticket_ = std::make_shared<peers::Ticket>(std::move(proposal));
   }
 }
 
-bool Talk::has_ended(peers::Clock::time_point deadline) const {
-  const auto& liaison = collective_.team->liaison;
-  if (!liaison) return true;
-  const peers::Clock::time_point last = started_ + collective_.team->timeout.load();
-  const bool is_open = liaison->wait(*ticket_, std::min(deadline, last)).outcome == peers::Outcome::Open;
+bool HostCollective::has_ended(peers::Clock::time_point deadline) const {
+  const auto& coordinator = collective_.comm->coordinator;
+  if (!coordinator) return true;
+  const peers::Clock::time_point last = started_ + collective_.comm->timeout.load();
+  const bool is_open = coordinator->wait(*ticket_, std::min(deadline, last)).outcome == peers::Outcome::Open;
   if (is_open && peers::Clock::now() < last) return false;
-  const bool has_timed_out = is_open && liaison->withdraw(ticket_, /*by_force=*/true);
-  const peers::Verdict verdict = liaison->verdict(*ticket_);
-  if (verdict.outcome != peers::Outcome::Agreed)
-    std::rethrow_exception(failure_of(collective_, verdict, has_timed_out));
+  const bool has_timed_out = is_open && coordinator->withdraw(ticket_, /*by_force=*/true);
+  const peers::Decision decision = coordinator->decision(*ticket_);
+  if (decision.outcome != peers::Outcome::Agreed)
+    std::rethrow_exception(failure_of(collective_, decision, has_timed_out));
   return true;
 }
 
-const peers::Words& Talk::result() const {
+const peers::Words& HostCollective::result() const {
   has_ended(peers::Clock::time_point::max());
-  return ticket_->offer.terms;
+  return ticket_->proposal.terms;
 }
 
-Tensor Channel::record(Request& request, const Tensor& flat, Prim prim, Reduction reduction, const engine::Team& team,
-                       Equip equip) {
+Tensor Channel::record(Request& request, const Tensor& flat, Prim prim, Reduction reduction,
+                       const engine::Communicator& comm, Equip equip) {
   static auto& memo = *new device::Memo<ir::FunctionPtr>(1 << 12);
   const ir::Type type{flat.scalar_type(), {flat.numel()}};
-  const ir::Members members = team.members();
+  const ir::Members members = comm.members();
   const ir::Hash key =
       ir::Hash().add(prim).add(reduction).add(type.dtype).add(type.shape).add(members.count).add(members.stride);
   const ir::FunctionPtr function = *memo.find_or_make(request.op, key, [&] {
@@ -119,45 +120,45 @@ Tensor Channel::record(Request& request, const Tensor& flat, Prim prim, Reductio
                      line = device::user_line()] {
     const std::shared_ptr<Channel> channel = weak.lock();
     TORCH_CHECK_WITH(DistBackendError, channel, "this process group has been destroyed");
-    expect_company(*channel->team_, op);
-    Collective collective{.op = op, .type = type, .line = line, .cause = engine::current_cause()};
+    expect_usable(*channel->comm_, op);
+    Collective collective{.op = op, .type = type, .line = line, .correlation = engine::current_correlation()};
     equip(*channel, collective);
     collective.subject.add(key).add(root);
-    collective.seat = collective.team->next_seat();
+    collective.id = collective.comm->next_id();
     return std::make_shared<const Collective>(std::move(collective));
   };
   call.collective = engine::issue({weak_from_this(), make});
-  if (call.collective) request.issued.push_back(call.collective->progress);
-  engine::ValuePtr result = std::move(engine::record(flat.device().index(), std::move(call))[0]);
-  const lower::Geometry geometry = lower::Geometry::contiguous(result->type);
-  return device::new_tensor(flat.device().index(), geometry, std::move(result));
+  if (call.collective) request.issued.push_back(call.collective->status);
+  engine::ArrayPtr result = std::move(engine::record(flat.device().index(), std::move(call))[0]);
+  const lower::TensorMeta meta = lower::TensorMeta::contiguous(result->type);
+  return device::new_tensor(flat.device().index(), meta, std::move(result));
 }
 
 Tensor Channel::issue(Request& request, Prim prim, const Tensor& flat, Reduction reduction) {
-  expect_company(*team_, request.op);
+  expect_usable(*comm_, request.op);
   // Its trace would hold no collective, and so would outlive the group, whose name a larger one may get.
   if (size() == 1) engine::Trace::forbid();
   if (size() == 1 || flat.numel() == 0) return flat.clone();
-  return record(request, flat, prim, reduction, *team_, [=](Channel& channel, Collective& collective) {
-    collective.team = channel.team_;
+  return record(request, flat, prim, reduction, *comm_, [=](Channel& channel, Collective& collective) {
+    collective.comm = channel.comm_;
     collective.subject.add(std::string_view(collective.op));
-    collective.carry = [=, gloo = channel.gloo_, type = collective.type](const void* from, void* to) {
-      carry(*gloo, prim, reduction, type, from, to);
+    collective.run_on_host = [=, gloo = channel.gloo_, type = collective.type](const void* from, void* to) {
+      run_on_host(*gloo, prim, reduction, type, from, to);
     };
   });
 }
 
 Tensor Channel::transfer(Request& request, const Tensor& flat, int sender, int receiver, int tag) {
-  expect_company(*team_, request.op);
+  expect_usable(*comm_, request.op);
   const bool sends = sender == rank();
   const int other = sends ? receiver : sender;
   TORCH_CHECK_VALUE(other >= 0 && other < size() && other != rank(), request.op, "(): expected another rank below ",
                     size(), ", got ", other);
   if (flat.numel() == 0) return flat;
   const auto equip = [=](Channel& channel, Collective& collective) {
-    collective.team = channel.pair(sender, receiver, tag);
+    collective.comm = channel.pair(sender, receiver, tag);
     collective.is_pairwise = true;
-    collective.carry = [=, gloo = channel.gloo_, bytes = collective.type.bytes()](const void* from, void* to) {
+    collective.run_on_host = [=, gloo = channel.gloo_, bytes = collective.type.bytes()](const void* from, void* to) {
       std::vector<Tensor> data{bytes_at(sends ? from : to, bytes)};
       (sends ? gloo->send(data, other, 0) : gloo->recv(data, other, 0))->wait();
     };
@@ -165,16 +166,17 @@ Tensor Channel::transfer(Request& request, const Tensor& flat, int sender, int r
   return record(request, flat, Prim::Permute, Reduction::None, *pair(sender, receiver, tag), equip);
 }
 
-std::shared_ptr<engine::Team> Channel::pair(int sender, int receiver, int tag) {
+std::shared_ptr<engine::Communicator> Channel::pair(int sender, int receiver, int tag) {
   const std::scoped_lock lock(mutex_);
-  auto& team = pairs_[{sender, receiver, tag}];
-  if (!team) {
-    const peers::Group& all = *team_->group;
+  auto& comm = pairs_[{sender, receiver, tag}];
+  if (!comm) {
+    const peers::Group& all = *comm_->group;
     const uint64_t id = ir::Hash().add(all.id).add(sender).add(receiver).add(tag).low;
-    team = std::make_shared<engine::Team>(peers::Group{id, {all.ranks[sender], all.ranks[receiver]}, sender != rank()},
-                                          team_->liaison, team_->timeout);
+    comm = std::make_shared<engine::Communicator>(
+        peers::Group{id, {all.ranks[sender], all.ranks[receiver]}, sender != rank()}, comm_->coordinator,
+        comm_->timeout);
   }
-  return team;
+  return comm;
 }
 
 }  // namespace torchtpu::distributed

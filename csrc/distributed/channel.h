@@ -3,7 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "engine/collective.h"
+#include "engine/calls/collective.h"
 
 namespace torchtpu::distributed {
 
@@ -13,15 +13,15 @@ using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 struct Request {
   const char* op;
   int64_t root = -1;
-  std::vector<std::shared_ptr<const engine::Progress>> issued{};
+  std::vector<std::shared_ptr<const engine::CollectiveStatus>> issued{};
 };
 
 // A collective that the ranks' hosts carry out among themselves.
-class Talk {
+class HostCollective {
  public:
-  Talk(std::shared_ptr<engine::Team> team, const char* op, peers::Words words);
+  HostCollective(std::shared_ptr<engine::Communicator> comm, const char* op, peers::Words words);
 
-  const engine::Team& team() const { return *collective_.team; }
+  const engine::Communicator& comm() const { return *collective_.comm; }
 
   // Raises if it has failed.
   bool has_ended(peers::Clock::time_point deadline) const;
@@ -38,11 +38,12 @@ class Talk {
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   // `gloo` carries the data on the CPU plugin, and is otherwise null.
-  Channel(std::shared_ptr<engine::Team> team, BackendPtr gloo) : team_(std::move(team)), gloo_(std::move(gloo)) {}
+  Channel(std::shared_ptr<engine::Communicator> comm, BackendPtr gloo)
+      : comm_(std::move(comm)), gloo_(std::move(gloo)) {}
 
-  const std::shared_ptr<engine::Team>& team() const { return team_; }
-  int64_t size() const { return team_->members().count; }
-  int64_t rank() const { return static_cast<int64_t>(team_->group->position); }
+  const std::shared_ptr<engine::Communicator>& comm() const { return comm_; }
+  int64_t size() const { return comm_->members().count; }
+  int64_t rank() const { return static_cast<int64_t>(comm_->group->position); }
 
   // A reduction takes the dtypes that Gloo does.
   at::Tensor issue(Request& request, ir::Prim prim, const at::Tensor& flat, ir::Reduction reduction = {});
@@ -51,16 +52,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
   at::Tensor transfer(Request& request, const at::Tensor& flat, int sender, int receiver, int tag);
 
  private:
-  // Gives a collective its team and its carrier. It is kept by traces, so it must not hold either itself.
+  // Gives a collective its communicator and its host transport. It is kept by traces, so it must not hold either
+  // itself.
   using Equip = std::function<void(Channel&, engine::Collective&)>;
   at::Tensor record(Request& request, const at::Tensor& flat, ir::Prim prim, ir::Reduction reduction,
-                    const engine::Team& team, Equip equip);
-  std::shared_ptr<engine::Team> pair(int sender, int receiver, int tag);
+                    const engine::Communicator& comm, Equip equip);
+  std::shared_ptr<engine::Communicator> pair(int sender, int receiver, int tag);
 
-  const std::shared_ptr<engine::Team> team_;
+  const std::shared_ptr<engine::Communicator> comm_;
   const BackendPtr gloo_;
   std::mutex mutex_;
-  std::map<std::tuple<int, int, int>, std::shared_ptr<engine::Team>> pairs_;
+  std::map<std::tuple<int, int, int>, std::shared_ptr<engine::Communicator>> pairs_;
 };
 
 }  // namespace torchtpu::distributed

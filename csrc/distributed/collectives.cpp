@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "device/validity.h"
+#include "device/storage/validity.h"
 
 namespace torchtpu::distributed {
 namespace {
@@ -189,8 +189,8 @@ void Collectives::all_to_all(const Tensors& outputs, const Tensors& inputs) {
     words[me] += ir::Hash().add(me).add(other).add(inputs[other].numel()).low;
     words[me] -= ir::Hash().add(other).add(me).add(outputs[other].numel()).low;
   }
-  words = Talk(channel_.team(), request_.op, std::move(words)).result();
-  TORCH_CHECK_WITH(DistBackendError, !channel_.team()->liaison || std::reduce(words.begin(), words.end() - 1) == 0,
+  words = HostCollective(channel_.comm(), request_.op, std::move(words)).result();
+  TORCH_CHECK_WITH(DistBackendError, !channel_.comm()->coordinator || std::reduce(words.begin(), words.end() - 1) == 0,
                    request_.op, "(): mismatch: a rank expects another number of elements than is sent to it");
   from_rows(outputs, channel_.issue(request_, Prim::AllToAll, in_rows(inputs, static_cast<int64_t>(words.back()))));
 }

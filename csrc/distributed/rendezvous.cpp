@@ -5,9 +5,9 @@
 #include <numeric>
 #include <sstream>
 
-#include "engine/rehearsal.h"
-#include "engine/runtime.h"
-#include "engine/steward.h"
+#include "engine/backends/platform.h"
+#include "engine/engine.h"
+#include "engine/progress.h"
 
 namespace torchtpu::distributed {
 
@@ -21,15 +21,15 @@ Rendezvous meet(const c10d::DistributedBackendOptions& options, const std::strin
   for (const int rank : group.ranks) id.add(rank);
 
   std::string name;
-  std::shared_ptr<peers::Liaison> liaison;
-  if (!engine::rehearsing) {
+  std::shared_ptr<peers::Coordinator> coordinator;
+  if (!engine::is_rehearsing()) {
     // torchrun's store outlives its workers, and a group's name returns when the group is made again.
     c10d::Store& store = *options.store;
     name = c10::str("torchtpu/", c10::utils::get_env("TORCHELASTIC_RESTART_COUNT").value_or("0"), '/');
     name += c10::str((store.add(name + "arrivals", 1) - 1) / options.group_size, '/');
 
-    liaison = engine::liaison_for(group.ranks[group.position], host);
-    const peers::Address& mine = liaison->address();
+    coordinator = engine::coordinator_for(group.ranks[group.position], host);
+    const peers::Address& mine = coordinator->address();
     const int64_t my_device = engine::client().device_id(engine::client().devices()[0]);
     store.set(c10::str(name, group.position), c10::str(mine.host, ' ', mine.port, ' ', mine.secret, ' ', my_device));
     std::vector<std::string> keys(group.ranks.size());
@@ -42,11 +42,11 @@ Rendezvous meet(const c10d::DistributedBackendOptions& options, const std::strin
       int64_t device = 0;
       words >> address.host >> address.port >> address.secret >> device;
       id.add(address.secret);
-      liaison->introduce(*rank++, std::move(address), device);
+      coordinator->introduce(*rank++, std::move(address), device);
     }
   }
   group.id = id.add(name).low;
-  return {std::make_shared<engine::Team>(std::move(group), std::move(liaison), timeout), name};
+  return {std::make_shared<engine::Communicator>(std::move(group), std::move(coordinator), timeout), name};
 }
 
 }  // namespace torchtpu::distributed

@@ -3,12 +3,12 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "engine/collective.h"
+#include "engine/calls/collective.h"
 
 namespace torchtpu::distributed {
 
 struct Rendezvous {
-  std::shared_ptr<engine::Team> team;
+  std::shared_ptr<engine::Communicator> comm;
   std::string name;  // The same on all ranks, and new to the store.
 };
 

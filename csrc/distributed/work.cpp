@@ -1,8 +1,8 @@
 #include "distributed/work.h"
 
-#include "engine/queue.h"
-#include "engine/runtime.h"
-#include "engine/trace.h"
+#include "engine/base/settings.h"
+#include "engine/calls/trace.h"
+#include "engine/engine.h"
 
 namespace torchtpu::distributed {
 namespace {
@@ -48,8 +48,8 @@ class OnDevice final : public Issued {
  private:
   bool has_ended(Clock::time_point deadline, bool raises) const {
     engine::Trace::forbid();
-    return std::ranges::all_of(request_.issued, [&](const auto& progress) {
-      return Queue::of(device_).wait_for(*progress, deadline, raises);
+    return std::ranges::all_of(request_.issued, [&](const auto& status) {
+      return engine::queue_of(device_).wait_for(*status, deadline, raises);
     });
   }
 
@@ -59,14 +59,17 @@ class OnDevice final : public Issued {
 
 class Barrier final : public Issued {
  public:
-  explicit Barrier(Talk talk) : talk_(std::move(talk)) {}
+  explicit Barrier(HostCollective collective) : collective_(std::move(collective)) {}
 
-  bool isCompleted() override { return talk_.has_ended(Clock::now()); }
+  bool isCompleted() override { return collective_.has_ended(Clock::now()); }
 
   bool wait(milliseconds timeout) override {
-    TORCH_CHECK_WITH(DistBackendError, talk_.has_ended(deadline_after(timeout)),
+    TORCH_CHECK_WITH(DistBackendError, collective_.has_ended(deadline_after(timeout)),
                      "barrier(): timeout: it did not complete within ", timeout.count(), " ms");
-    Queue::for_each([&](Queue& queue) { queue.synchronize_with(talk_.team()); });
+    engine::for_each_queue([&](Queue& queue) {
+      queue.finish_collectives(&collective_.comm());
+      queue.synchronize(/*with_collectives=*/false);
+    });
     return true;
   }
 
@@ -76,7 +79,7 @@ class Barrier final : public Issued {
   }
 
  private:
-  Talk talk_;
+  HostCollective collective_;
 };
 
 class All final : public Issued {
@@ -101,7 +104,7 @@ WorkPtr work_on_device(c10::DeviceIndex device, Request request, std::vector<at:
   return c10::make_intrusive<OnDevice>(device, std::move(request), std::move(results));
 }
 
-WorkPtr work_of_barrier(Talk talk) { return c10::make_intrusive<Barrier>(std::move(talk)); }
+WorkPtr work_of_barrier(HostCollective collective) { return c10::make_intrusive<Barrier>(std::move(collective)); }
 
 WorkPtr work_of_all(std::vector<WorkPtr> parts) { return c10::make_intrusive<All>(std::move(parts)); }
 

@@ -12,7 +12,7 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 WorkPtr work_on_device(c10::DeviceIndex device, Request request, std::vector<at::Tensor> results);
 
 // Its wait blocks the host until all ranks have come and this rank's devices are idle.
-WorkPtr work_of_barrier(Talk talk);
+WorkPtr work_of_barrier(HostCollective collective);
 
 // Waits for each of `parts` in turn.
 WorkPtr work_of_all(std::vector<WorkPtr> parts);

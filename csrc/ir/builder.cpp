@@ -40,9 +40,10 @@ Value Builder::parameter(Type type) {
   return append({.prim = Prim::Parameter, .attrs = {{std::ssize(inputs_) - 1}}, .types = {std::move(type)}})[0];
 }
 
-Value Builder::slot(Slot slot) {
-  slots_.push_back(slot);
-  return append({.prim = Prim::Slot, .attrs = {{std::ssize(slots_) - 1}}, .types = {{slot.dtype, {}}}})[0];
+Value Builder::scalar_arg(ScalarArg scalar_arg) {
+  scalar_args_.push_back(scalar_arg);
+  return append(
+      {.prim = Prim::ScalarArg, .attrs = {{std::ssize(scalar_args_) - 1}}, .types = {{scalar_arg.dtype, {}}}})[0];
 }
 
 Values Builder::emit(Node node, const Values& operands) {
@@ -59,9 +60,10 @@ Values Builder::emit(Node node, const Values& operands) {
   return append(std::move(node));
 }
 
-Values Builder::call(const Function& function, const Values& inputs, const Values& slots,
+Values Builder::call(const Function& function, const Values& inputs, const Values& scalar_args,
                      const CheckHandler& on_check) {
-  TORCH_INTERNAL_ASSERT(inputs.size() == function.inputs().size() && slots.size() == function.slots().size());
+  TORCH_INTERNAL_ASSERT(inputs.size() == function.inputs().size() &&
+                        scalar_args.size() == function.scalar_args().size());
   Values values;
   auto next_check = function.checks().begin();
   const auto lookup = [&](const auto& ids) {
@@ -71,8 +73,8 @@ Values Builder::call(const Function& function, const Values& inputs, const Value
   };
   for (const Node& node : function.nodes()) {
     const Values operands = lookup(node.operands);
-    if (node.prim == Prim::Parameter || node.prim == Prim::Slot) {
-      values.push_back((node.prim == Prim::Slot ? slots : inputs)[node.attrs[0][0]]);
+    if (node.prim == Prim::Parameter || node.prim == Prim::ScalarArg) {
+      values.push_back((node.prim == Prim::ScalarArg ? scalar_args : inputs)[node.attrs[0][0]]);
       TORCH_INTERNAL_ASSERT(values.back().type() == node.types[0], "a Function was called with the wrong type");
     } else if (node.prim == Prim::Check && on_check) {
       on_check(operands[0], operands[1], *next_check++);
@@ -86,7 +88,8 @@ Values Builder::call(const Function& function, const Values& inputs, const Value
 FunctionPtr Builder::finish(const Values& results) {
   std::vector<Id> ids;
   for (const Value result : results) ids.push_back(id_of(result));
-  return std::make_shared<Function>(std::vector<Node>(nodes_.begin(), nodes_.end()), std::move(ids), inputs_, slots_);
+  return std::make_shared<Function>(std::vector<Node>(nodes_.begin(), nodes_.end()), std::move(ids), inputs_,
+                                    scalar_args_);
 }
 
 Values Builder::append(Node node) {
@@ -116,9 +119,9 @@ FunctionPtr make_function(const std::vector<Type>& types, const Body& body) {
 FunctionPtr rewrite(const Function& function, const Replacement& replace) {
   Builder builder;
   Values parameters;
-  Values slots;
+  Values scalar_args;
   for (const Type& type : function.inputs()) parameters.push_back(builder.parameter(type));
-  for (const Slot& slot : function.slots()) slots.push_back(builder.slot(slot));
+  for (const ScalarArg& scalar_arg : function.scalar_args()) scalar_args.push_back(builder.scalar_arg(scalar_arg));
   Values values;
   const auto lookup = [&](const auto& ids) {
     Values found;
@@ -126,8 +129,8 @@ FunctionPtr rewrite(const Function& function, const Replacement& replace) {
     return found;
   };
   for (const Node& node : function.nodes()) {
-    if (node.prim == Prim::Parameter || node.prim == Prim::Slot) {
-      values.push_back((node.prim == Prim::Slot ? slots : parameters)[node.attrs[0][0]]);
+    if (node.prim == Prim::Parameter || node.prim == Prim::ScalarArg) {
+      values.push_back((node.prim == Prim::ScalarArg ? scalar_args : parameters)[node.attrs[0][0]]);
       continue;
     }
     builder.set_origin(node.origin);

@@ -50,14 +50,14 @@ class Builder {
   static Builder& current();
 
   Value parameter(Type type);
-  Value slot(Slot slot);
+  Value scalar_arg(ScalarArg scalar_arg);
 
   // Verifies `node` over `operands` and adds it, unless it simplifies to values that exist. Gives its results.
   Values emit(Node node, const Values& operands);
 
   // Adds the body of `function`. With `on_check`, each check is handed over and not added.
   using CheckHandler = std::function<void(Value failed, Value number, const Check& check)>;
-  Values call(const Function& function, const Values& inputs, const Values& slots = {},
+  Values call(const Function& function, const Values& inputs, const Values& scalar_args = {},
               const CheckHandler& on_check = {});
 
   // Gives `origin` to the nodes that are added from now on, unless they have one.
@@ -74,7 +74,7 @@ class Builder {
   std::deque<Node> nodes_;  // A deque, so that references to types outlive later nodes.
   std::vector<const Node*> producers_;
   std::vector<Type> inputs_;
-  std::vector<Slot> slots_;
+  std::vector<ScalarArg> scalar_args_;
   Origin origin_;
 };
 
@@ -82,7 +82,7 @@ class Builder {
 using Body = std::function<Values(const Values&)>;
 FunctionPtr make_function(const std::vector<Type>& types, const Body& body);
 
-// `function` with each node other than a parameter or a slot replaced by what `replace` makes of it.
+// `function` with each node other than a parameter or a scalar argument replaced by what `replace` makes of it.
 using Replacement = std::function<Values(const Node&, const Values& operands)>;
 FunctionPtr rewrite(const Function& function, const Replacement& replace);
 

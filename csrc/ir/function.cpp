@@ -5,8 +5,9 @@
 
 namespace torchtpu::ir {
 
-Function::Function(std::vector<Node> nodes, std::vector<Id> results, std::vector<Type> inputs, std::vector<Slot> slots)
-    : results_(std::move(results)), inputs_(std::move(inputs)), slots_(std::move(slots)) {
+Function::Function(std::vector<Node> nodes, std::vector<Id> results, std::vector<Type> inputs,
+                   std::vector<ScalarArg> scalar_args)
+    : results_(std::move(results)), inputs_(std::move(inputs)), scalar_args_(std::move(scalar_args)) {
   keep_live(std::move(nodes));
   for (const Node& node : nodes_) {
     for (const Type& type : node.types) types_.push_back(&type);
@@ -21,7 +22,7 @@ void Function::keep_live(std::vector<Node> nodes) {
   for (const Id id : results_) used[id] = true;
   const auto is_live = [&](const Node& node) {
     const auto first = used.begin() + node.result;
-    return node.prim == Prim::Check || is_collective(node.prim) || node.text.starts_with(kCarrierCall) ||
+    return node.prim == Prim::Check || is_collective(node.prim) || node.text.starts_with(kHostTransportCall) ||
            std::any_of(first, first + std::ssize(node.types), std::identity());
   };
   for (const Node& node : std::views::reverse(nodes)) {
@@ -58,8 +59,8 @@ void Function::compute_hashes() {
   };
 
   add_types(inputs_);
-  structure_.add(slots_.size());
-  for (const Slot& slot : slots_) structure_.add(slot.dtype).add(slot.is_offset);
+  structure_.add(scalar_args_.size());
+  for (const ScalarArg& scalar_arg : scalar_args_) structure_.add(scalar_arg.dtype).add(scalar_arg.is_offset);
   structure_.add(nodes_.size());
   for (const Node& node : nodes_) {
     structure_.add(node.prim).add(node.operands.size());

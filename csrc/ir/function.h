@@ -21,7 +21,7 @@ using Id = uint32_t;
 using Origin = std::shared_ptr<const std::string>;
 
 // The custom call that carries a collective through the host.
-constexpr std::string_view kCarrierCall = "torchtpu_collective";
+constexpr std::string_view kHostTransportCall = "torchtpu_collective";
 
 struct Node {
   Prim prim{};
@@ -38,7 +38,7 @@ struct Node {
 };
 
 // A host scalar that a call passes as data, so that a new value needs no new program.
-struct Slot {
+struct ScalarArg {
   DType dtype;
   // Offsets compile better as constants, so they become data only once a program has seen them move.
   bool is_offset = false;
@@ -54,13 +54,14 @@ struct Check {
 
 class Function {
  public:
-  // Drops the nodes that no result, check or collective needs. Inputs and slots keep their places.
-  Function(std::vector<Node> nodes, std::vector<Id> results, std::vector<Type> inputs, std::vector<Slot> slots);
+  // Drops the nodes that no result, check or collective needs. Inputs and scalar arguments keep their places.
+  Function(std::vector<Node> nodes, std::vector<Id> results, std::vector<Type> inputs,
+           std::vector<ScalarArg> scalar_args);
 
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<Id>& results() const { return results_; }
   const std::vector<Type>& inputs() const { return inputs_; }
-  const std::vector<Slot>& slots() const { return slots_; }
+  const std::vector<ScalarArg>& scalar_args() const { return scalar_args_; }
   const std::vector<Check>& checks() const { return checks_; }
   const Type& type(Id id) const { return *types_[id]; }
 
@@ -79,7 +80,7 @@ class Function {
   std::vector<Node> nodes_;
   std::vector<Id> results_;
   std::vector<Type> inputs_;
-  std::vector<Slot> slots_;
+  std::vector<ScalarArg> scalar_args_;
   std::vector<Check> checks_;
   std::vector<const Type*> types_;
   Hash structure_;

@@ -4,6 +4,7 @@
 #include <c10/util/ArrayRef.h>
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <type_traits>
 
@@ -60,5 +61,7 @@ struct Hash {
     return static_cast<uint64_t>(wide) ^ static_cast<uint64_t>(wide >> 64);
   }
 };
+
+std::string to_hex(const Hash& hash);  // 32 digits.
 
 }  // namespace torchtpu::ir

@@ -11,7 +11,7 @@ constexpr int64_t kLeastRowsTouched = 1 << 10;
 
 bool suits_sparse_core(const Function& function, const Node& node) {
   const bool adds = node.prim == Prim::Scatter && node.regions[0]->nodes().back().prim == Prim::Add;
-  if (!uses_kernels || (node.prim != Prim::Gather && !adds)) return false;
+  if (node.prim != Prim::Gather && !adds) return false;
   const Type& table = function.type(node.operands[0]);
   const Type& index = function.type(node.operands[1]);
   return table.rank() == 2 && node.attrs[0] == Dims{0} && node.attrs[1].empty() && index.dtype == DType::Int &&

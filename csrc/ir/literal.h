@@ -1,4 +1,4 @@
-// Host numbers as the bit patterns that constants and scalar slots hold.
+// Host numbers as the bit patterns that constants and scalar arguments hold.
 #pragma once
 
 #include <c10/core/Scalar.h>

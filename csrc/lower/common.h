@@ -17,7 +17,7 @@ using c10::Scalar;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-inline const Geometry& expected(size_t output = 0) { return Context::current().expected(output); }
+inline const TensorMeta& expected(size_t output = 0) { return Context::current().expected(output); }
 
 // The user's matmul precision where it applies, which is to float32 and wider.
 Precision precision_for(DType dtype);

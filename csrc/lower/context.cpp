@@ -36,15 +36,15 @@ Value Tensor::checked(DType dtype) const {
 }
 
 Value Tensor::promoted() const {
-  const Expectation& expectation = context_->expectation_;
-  DType common = expectation.common;
+  const InferredMeta& inferred = context_->inferred_;
+  DType common = inferred.common;
   if (common == DType::Undefined) {
-    common = (expectation.outputs.empty() ? context_->operands_[0].geometry : expectation.outputs[0]).dtype;
+    common = (inferred.outputs.empty() ? context_->operands_[0].meta : inferred.outputs[0]).dtype;
   }
   const DType wide = wide_type(common);
   if (!operand().wraps) return checked(wide);
   // As on the CPU, a scalar is rounded for a comparison. For other ops that is up to the lowering.
-  const bool compares = !expectation.outputs.empty() && expectation.outputs[0].dtype == DType::Bool;
+  const bool compares = !inferred.outputs.empty() && inferred.outputs[0].dtype == DType::Bool;
   return rank() == 0 && !compares ? as(wide) : as(common).to(wide);
 }
 
@@ -56,10 +56,10 @@ void Tensor::assign(Value value) const {
   context_->assigned_.push_back(reshape(value.to(dtype()), shape()));
 }
 
-Context::Context(std::vector<Operand> operands, Expectation expectation, Precision precision)
+Context::Context(std::vector<Operand> operands, InferredMeta inferred, Precision precision)
     : outer_(std::exchange(current_context, this)),
       operands_(std::move(operands)),
-      expectation_(std::move(expectation)),
+      inferred_(std::move(inferred)),
       precision_(precision),
       inputs_(operands_.size()) {}
 
@@ -68,7 +68,7 @@ Context::~Context() { current_context = outer_; }
 Context& Context::current() { return *current_context; }
 
 Value Context::input(size_t operand) {
-  const Type type = operands_[operand].geometry.type();
+  const Type type = operands_[operand].meta.type();
   if (type.numel() == 0) return full(type, 0);
   if (!inputs_[operand].defined()) {
     inputs_[operand] = builder_.parameter(type);
@@ -77,21 +77,21 @@ Value Context::input(size_t operand) {
   return inputs_[operand];
 }
 
-Value Context::slot(DType dtype, const SlotSource& source) {
-  lowered_.slots.push_back(source);
-  const bool is_random = source.kind == SlotSource::Kind::Seed || source.kind == SlotSource::Kind::Offset;
-  return builder_.slot({.dtype = dtype, .is_random = is_random});
+Value Context::scalar_arg(DType dtype, const ScalarSource& source) {
+  lowered_.scalar_args.push_back(source);
+  const bool is_random = source.kind == ScalarSource::Kind::Seed || source.kind == ScalarSource::Kind::Offset;
+  return builder_.scalar_arg({.dtype = dtype, .is_random = is_random});
 }
 
 Value Context::number(size_t operand, DType dtype, std::optional<DType> must_fit) {
   const DType part = c10::toRealValueType(dtype);
-  const Value real = slot(part, {SlotSource::Kind::Real, operand, must_fit});
-  return is_complex(dtype) ? complex(real, slot(part, {SlotSource::Kind::Imaginary, operand})) : real;
+  const Value real = scalar_arg(part, {ScalarSource::Kind::Real, operand, must_fit});
+  return is_complex(dtype) ? complex(real, scalar_arg(part, {ScalarSource::Kind::Imaginary, operand})) : real;
 }
 
 std::pair<Value, Value> Context::draw() {
-  const Value seed = slot(DType::UInt64, {SlotSource::Kind::Seed});
-  return {seed, slot(DType::UInt64, {SlotSource::Kind::Offset})};
+  const Value seed = scalar_arg(DType::UInt64, {ScalarSource::Kind::Seed});
+  return {seed, scalar_arg(DType::UInt64, {ScalarSource::Kind::Offset})};
 }
 
 bool Context::require(const Tensors& numbers, const Requirement::Check& check) {
@@ -108,15 +108,15 @@ Lowered Context::finish(const Outputs& outputs) && {
   Values results;
   for (size_t i = 0; i < outputs.size(); ++i) {
     Value value = outputs[i].value;
-    std::optional<Geometry>& geometry = lowered_.outputs.emplace_back();
+    std::optional<TensorMeta>& meta = lowered_.outputs.emplace_back();
     if (!value.defined()) continue;
-    if (i < expectation_.outputs.size()) {
-      geometry = expected(i);
-      value = value.to(geometry->dtype);
-      value = value.numel() == geometry->numel() ? reshape(value, geometry->sizes) : broadcast(value, geometry->sizes);
+    if (i < inferred_.outputs.size()) {
+      meta = expected(i);
+      value = value.to(meta->dtype);
+      value = value.numel() == meta->numel() ? reshape(value, meta->sizes) : broadcast(value, meta->sizes);
     } else {
-      geometry = Geometry::contiguous(value.type());
-      if (!outputs[i].strides.empty()) geometry->strides = outputs[i].strides;
+      meta = TensorMeta::contiguous(value.type());
+      if (!outputs[i].strides.empty()) meta->strides = outputs[i].strides;
     }
     if (value.numel() > 0) results.push_back(value);
   }

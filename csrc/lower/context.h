@@ -7,20 +7,20 @@
 #include <variant>
 
 #include "ir/builder.h"
-#include "lower/geometry.h"
+#include "lower/tensor_meta.h"
 
 namespace torchtpu::lower {
 
 // A tensor or number among an op's arguments, whose value arrives only when the Function is called.
 struct Operand {
-  Geometry geometry;
+  TensorMeta meta;
   bool on_host = false;  // A number, or a CPU tensor without dimensions.
   bool is_one = false;   // The integer 1, which is what `alpha` and `beta` default to.
   bool wraps = true;     // Whether a value out of an element type's range wraps around or is an error.
 };
 
-// Where a call gets the value of one slot.
-struct SlotSource {
+// Where a call gets the value of one scalar argument.
+struct ScalarSource {
   enum class Kind : uint8_t { Real, Imaginary, Seed, Offset } kind;
   size_t operand = 0;
   std::optional<ir::DType> must_fit{};
@@ -37,28 +37,28 @@ struct Requirement {
 struct Lowered {
   ir::FunctionPtr function;
   std::vector<size_t> inputs;  // The operand that each of the function's inputs reads.
-  std::vector<SlotSource> slots;
+  std::vector<ScalarSource> scalar_args;
   std::vector<Requirement> requirements;
   // The function gives a result for each output that has elements, and then one for each operand that it assigns.
-  std::vector<std::optional<Geometry>> outputs;
+  std::vector<std::optional<TensorMeta>> outputs;
   std::vector<size_t> assigned;
 };
 
 class Context;
 
-// A lowering's handle on an operand. It becomes an input or a slot only if its value is asked for.
+// A lowering's handle on an operand. It becomes an input or a scalar argument only if its value is asked for.
 class Tensor {
  public:
   Tensor() = default;
   Tensor(Context* context, size_t index) : context_(context), index_(index) {}
 
   bool defined() const { return context_ != nullptr; }
-  const Geometry& geometry() const { return operand().geometry; }
-  ir::DType dtype() const { return geometry().dtype; }
-  const ir::Dims& shape() const { return geometry().sizes; }
-  ir::Type type() const { return geometry().type(); }
+  const TensorMeta& meta() const { return operand().meta; }
+  ir::DType dtype() const { return meta().dtype; }
+  const ir::Dims& shape() const { return meta().sizes; }
+  ir::Type type() const { return meta().type(); }
   int64_t rank() const { return std::ssize(shape()); }
-  int64_t numel() const { return geometry().numel(); }
+  int64_t numel() const { return meta().numel(); }
   int64_t size(int64_t dim) const;
   bool is_one() const { return operand().is_one; }
 
@@ -93,21 +93,21 @@ struct Output {
 using Outputs = std::vector<Output>;
 
 // What the CPU's own code says about a call, where it can be asked without computing.
-struct Expectation {
-  std::vector<Geometry> outputs;            // The lowering's results are cast and shaped to these.
+struct InferredMeta {
+  std::vector<TensorMeta> outputs;          // The lowering's results are cast and shaped to these.
   ir::DType common = ir::DType::Undefined;  // For a pointwise op, the type that its operands are promoted to.
 };
 
 class Context {
  public:
-  Context(std::vector<Operand> operands, Expectation expectation, ir::Precision precision);
+  Context(std::vector<Operand> operands, InferredMeta inferred, ir::Precision precision);
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
 
   static Context& current();
 
-  const Geometry& expected(size_t output) const { return expectation_.outputs.at(output); }
+  const TensorMeta& expected(size_t output) const { return inferred_.outputs.at(output); }
   ir::Precision precision() const { return precision_; }
 
   // The seed and offset of a fresh stream of random numbers.
@@ -121,13 +121,13 @@ class Context {
  private:
   friend class Tensor;
   ir::Value input(size_t operand);
-  ir::Value slot(ir::DType dtype, const SlotSource& source);
+  ir::Value scalar_arg(ir::DType dtype, const ScalarSource& source);
   ir::Value number(size_t operand, ir::DType dtype, std::optional<ir::DType> must_fit);
 
   Context* outer_;
   ir::Builder builder_;
   std::vector<Operand> operands_;
-  Expectation expectation_;
+  InferredMeta inferred_;
   ir::Precision precision_;
   ir::Values inputs_;
   ir::Values assigned_;

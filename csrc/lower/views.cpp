@@ -46,13 +46,13 @@ Value reinterpret(Value x, DType dtype) {
   return bitcast(ratio > 1 ? grouped(x, ratio) : x, dtype);
 }
 
-Value in_memory(Value x, const Geometry& geometry, DType dtype) {
-  return reinterpret(transpose(x, geometry.memory_order()), dtype);
+Value in_memory(Value x, const TensorMeta& meta, DType dtype) {
+  return reinterpret(transpose(x, meta.memory_order()), dtype);
 }
 
-Value from_memory(Value x, const Geometry& geometry) {
-  const Dims order = geometry.memory_order();
-  return transpose(reshape(x, take(geometry.sizes, order)), inverse(order));
+Value from_memory(Value x, const TensorMeta& meta) {
+  const Dims order = meta.memory_order();
+  return transpose(reshape(x, take(meta.sizes, order)), inverse(order));
 }
 
 // The permutation that sorts `dims`.
@@ -64,7 +64,7 @@ Dims ranking(const Dims& dims) {
 
 }  // namespace
 
-ViewPlan::ViewPlan(const Geometry& base, const Geometry& view, int64_t offset)
+ViewPlan::ViewPlan(const TensorMeta& base, const TensorMeta& view, int64_t offset)
     : base_(base), view_(view), offset_(offset) {
   for (const int64_t dim : view.memory_order()) {
     if (view.sizes[dim] > 1 && view.strides[dim] > 0) moving_.push_back(dim);
@@ -159,22 +159,22 @@ Dims ViewPlan::extents() const {
   return values;
 }
 
-Value ViewPlan::offset_slot() const {
-  return Builder::current().slot({base_numel() > INT32_MAX ? DType::Long : DType::Int, /*is_offset=*/true});
+Value ViewPlan::offset_arg() const {
+  return Builder::current().scalar_arg({base_numel() > INT32_MAX ? DType::Long : DType::Int, /*is_offset=*/true});
 }
 
 Values ViewPlan::starts() const {
   Values starts;
   for (const Axis& axis : box_) {
     const DType dtype = base_numel() > INT32_MAX ? DType::Long : DType::Int;
-    starts.push_back(axis.extent() < axis.size ? offset_slot() : constant(dtype, 0));
+    starts.push_back(axis.extent() < axis.size ? offset_arg() : constant(dtype, 0));
   }
   return starts;
 }
 
 // Where in the base's memory each element of the view lies, as gather coordinates.
 Value ViewPlan::positions() const {
-  const Value offset = offset_slot();
+  const Value offset = offset_arg();
   const Type type{offset.dtype(), join(take(view_.sizes, moving_), {1})};
   Value position = broadcast(offset, type.shape);
   for (int64_t i = 0; i < std::ssize(moving_); ++i) {
@@ -199,15 +199,15 @@ FunctionPtr ViewPlan::read() const {
   });
 }
 
-Geometry ViewPlan::written() const {
+TensorMeta ViewPlan::written() const {
   if (base_.dtype == view_.dtype) return base_;
   // The bytes around a window of booleans need not be 0 or 1.
-  return Geometry::contiguous({view_.dtype == DType::Bool ? DType::Byte : view_.dtype, {base_numel()}});
+  return TensorMeta::contiguous({view_.dtype == DType::Bool ? DType::Byte : view_.dtype, {base_numel()}});
 }
 
 FunctionPtr ViewPlan::write() const {
   return make_function({base_.type(), view_.type()}, [&](const Values& in) {
-    const Geometry result = written();
+    const TensorMeta result = written();
     const Value memory = in_memory(in[0], base_, result.dtype);
 
     const int64_t rank = std::ssize(view_.sizes);
@@ -235,12 +235,12 @@ FunctionPtr ViewPlan::write() const {
   });
 }
 
-FunctionPtr join_pieces(const std::vector<Piece>& pieces, const Geometry& whole) {
+FunctionPtr join_pieces(const std::vector<Piece>& pieces, const TensorMeta& whole) {
   std::vector<Type> types;
   DType unit = whole.dtype;
   for (const Piece& piece : pieces) {
-    types.push_back(piece.geometry.type());
-    if (piece.start % item_size(unit) != 0 || piece.geometry.bytes() % item_size(unit) != 0) unit = DType::Byte;
+    types.push_back(piece.meta.type());
+    if (piece.start % item_size(unit) != 0 || piece.meta.bytes() % item_size(unit) != 0) unit = DType::Byte;
   }
   return make_function(types, [&](const Values& in) {
     const int64_t total = whole.bytes() / item_size(unit);
@@ -252,7 +252,7 @@ FunctionPtr join_pieces(const std::vector<Piece>& pieces, const Geometry& whole)
     };
     for (size_t i = 0; i < pieces.size(); ++i) {
       fill_to(pieces[i].start / item_size(unit));
-      parts.push_back(flat(in_memory(in[i], pieces[i].geometry, unit)));
+      parts.push_back(flat(in_memory(in[i], pieces[i].meta, unit)));
       filled += parts.back().numel();
     }
     fill_to(total);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/builder.h"
-#include "lower/geometry.h"
+#include "lower/tensor_meta.h"
 
 namespace torchtpu::lower {
 
@@ -10,17 +10,17 @@ namespace torchtpu::lower {
 class ViewPlan {
  public:
   // `offset` counts the view's elements from the start of the base. The two may differ in element type.
-  ViewPlan(const Geometry& base, const Geometry& view, int64_t offset);
+  ViewPlan(const TensorMeta& base, const TensorMeta& view, int64_t offset);
 
   // Stands for both Functions below. It leaves out the offsets, so that a moving window needs no new Function.
   ir::Hash key() const;
 
-  // The values of the Functions' slots.
+  // The values of the Functions' scalar arguments.
   c10::SmallVector<uint64_t, 2> offsets() const;
 
   ir::FunctionPtr read() const;   // base -> view
-  ir::FunctionPtr write() const;  // (base, view) -> base, in the geometry that `written` gives
-  Geometry written() const;
+  ir::FunctionPtr write() const;  // (base, view) -> base, in the metadata that `written` gives
+  TensorMeta written() const;
 
  private:
   struct Axis {
@@ -38,12 +38,12 @@ class ViewPlan {
   void fold_long_row();
   ir::Dims each(int64_t Axis::* field) const;
   ir::Dims extents() const;
-  ir::Value offset_slot() const;
+  ir::Value offset_arg() const;
   ir::Values starts() const;
   ir::Value positions() const;
 
-  Geometry base_;
-  Geometry view_;
+  TensorMeta base_;
+  TensorMeta view_;
   int64_t offset_;
   ir::Dims moving_;                // The view's dimensions that move through memory, outermost first.
   c10::SmallVector<Axis, 6> box_;  // Outermost first; empty if the view needs a gather.
@@ -52,10 +52,10 @@ class ViewPlan {
 // One dense array within a storage.
 struct Piece {
   int64_t start;  // In bytes.
-  Geometry geometry;
+  TensorMeta meta;
 };
 
 // (pieces...) -> the storage's first bytes as the dense `whole`, with zeros where no piece lies.
-ir::FunctionPtr join_pieces(const std::vector<Piece>& pieces, const Geometry& whole);
+ir::FunctionPtr join_pieces(const std::vector<Piece>& pieces, const TensorMeta& whole);
 
 }  // namespace torchtpu::lower

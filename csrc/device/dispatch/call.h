@@ -1,0 +1,22 @@
+// One call of a memoised Function, on the operands of a signature.
+#pragma once
+
+#include "device/dispatch/signature.h"
+#include "engine/calls/array.h"
+
+namespace torchtpu::engine {
+class SplitGraph;
+}
+
+namespace torchtpu::device {
+
+// Records the call and writes to the operands that it assigns. Gives a value for each output that has elements.
+// A Function with collectives comes with its `split_graph`.
+engine::ArrayList call(const lower::Lowered& lowered, const Signature& signature, const char* name,
+                       const engine::SplitGraph* split_graph = nullptr);
+
+// The same, with a new tensor for each output.
+std::vector<at::Tensor> call_for_tensors(const lower::Lowered& lowered, const Signature& signature, const char* name,
+                                         const engine::SplitGraph* split_graph = nullptr);
+
+}  // namespace torchtpu::device

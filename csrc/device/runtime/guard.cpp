@@ -1,0 +1,148 @@
+#include "device/runtime/guard.h"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <array>
+#include <chrono>
+#include <future>
+
+#include "device/runtime/scope.h"
+#include "engine/backends/platform.h"
+#include "engine/base/event.h"
+#include "engine/engine.h"
+
+namespace torchtpu::device {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+thread_local c10::DeviceIndex device_of_thread = 0;
+thread_local std::array<c10::StreamId, kMostDevices> streams_of_thread{};
+
+c10::Device tpu(c10::DeviceIndex index) { return {c10::kPrivateUse1, index}; }
+
+// Recording an event must not cut a fused program, so only one that is timed is tied to a launch at once. Any other
+// is tied when first asked about, to all the work before that moment, which covers the work before its recording.
+class Event {
+ public:
+  Event(c10::DeviceIndex device, bool timed) : device_(device) {
+    if (timed) reached();
+  }
+
+  const std::shared_future<Clock::time_point>& reached() {
+    std::call_once(tied_, [&] {
+      const auto promise = std::make_shared<std::promise<Clock::time_point>>();
+      reached_ = promise->get_future();
+      engine::queue_of(device_).when_done([promise] { promise->set_value(Clock::now()); });
+    });
+    return reached_;
+  }
+
+  bool is_reached() {
+    if (reached().wait_for(Clock::duration()) == std::future_status::ready) return true;
+    engine::queue_of(device_).note_poll();
+    return false;
+  }
+
+  void wait() {
+    engine::wait_interruptibly(
+        [&](auto time) { return is_reached() || reached_.wait_for(time) == std::future_status::ready; });
+  }
+
+ private:
+  c10::DeviceIndex device_;
+  std::once_flag tied_;
+  std::shared_future<Clock::time_point> reached_;
+};
+
+// Each call sees the values that were issued before it, which satisfies any order that streams can ask for.
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return c10::kPrivateUse1; }
+  c10::DeviceIndex deviceCount() const noexcept override { return engine::device_count(); }
+  c10::Device getDevice() const override { return tpu(device_of_thread); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override { device_of_thread = index_of(device); }
+
+  void setDevice(c10::Device device) const override {
+    if (index_of(device) != device_of_thread) engine::check_device(device.index());
+    uncheckedSetDevice(device);
+  }
+
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+
+  c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
+    c10::DeviceCapability capability;
+    capability.capability_data.capability_bits = 0;
+    for (size_t dtype = 0; dtype < static_cast<size_t>(ir::DType::Undefined); ++dtype) {
+      if (!ir::element_name(static_cast<ir::DType>(dtype)).empty())
+        capability.capability_data.capability_bits |= 1ULL << dtype;
+    }
+    return capability;
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return stream(device, streams_of_thread[index_of(device)]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream(device, 0); }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*urgent*/) const override {
+    return getNewStream(device, 0);
+  }
+
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    static std::atomic<c10::StreamId> next{1};
+    return stream(device, next++);
+  }
+
+  c10::Stream exchangeStream(c10::Stream next) const override {
+    return stream(next.device(), std::exchange(streams_of_thread[index_of(next.device())], next.id()));
+  }
+
+  bool queryStream(const c10::Stream& stream) const override {
+    return engine::queue_of(stream.device_index()).is_done();
+  }
+
+  void synchronizeStream(const c10::Stream& stream) const override { synchronizeDevice(stream.device_index()); }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    run_as_wait([&] { engine::queue_of(index_of(tpu(index))).synchronize(); });
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index, c10::EventFlag flag) const override {
+    auto* fresh = new Event(stream.device_index(), flag == c10::EventFlag::BACKEND_DEFAULT);
+    destroyEvent(std::exchange(*event, fresh), index);
+  }
+
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+
+  bool queryEvent(void* event) const override { return !event || static_cast<Event*>(event)->is_reached(); }
+
+  void synchronizeEvent(void* event) const override {
+    if (event) static_cast<Event*>(event)->wait();
+  }
+
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    const auto time = [](void* event) { return static_cast<Event*>(event)->reached().get(); };
+    return std::chrono::duration<double, std::milli>(time(end) - time(start)).count();
+  }
+
+ private:
+  static c10::Stream stream(c10::Device device, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, tpu(index_of(device)), id);
+  }
+};
+
+C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+
+}  // namespace
+
+c10::DeviceIndex current_device() { return device_of_thread; }
+
+bool is_on_side_stream(c10::DeviceIndex device) { return streams_of_thread[device] != 0; }
+
+}  // namespace torchtpu::device

@@ -1,0 +1,114 @@
+#include "device/storage/access.h"
+
+#include "device/storage/allocator.h"
+#include "device/storage/memo.h"
+#include "ir/long_rows.h"
+#include "ir/ops.h"
+
+namespace torchtpu::device {
+namespace {
+
+// `value` as `type`, conjugated and negated if `tensor` is.
+engine::ArrayPtr adapt(engine::ArrayPtr value, const ir::Type& type, const at::TensorBase& tensor) {
+  const bool conjugate = tensor.is_conj();
+  const bool negate = tensor.is_neg();
+  if (value->type == type && !conjugate && !negate) return value;
+  const ir::Type source = value->type;
+  const auto make = [&] {
+    return ir::make_function({source}, [&](const ir::Values& in) {
+      ir::Value x = in[0].to(type.dtype);
+      if (conjugate) x = complex(real(x), -imag(x));
+      return ir::Values{broadcast(negate ? -x : x, type.shape)};
+    });
+  };
+  const ir::Hash key =
+      ir::Hash().add(source.dtype).add(source.shape).add(type.dtype).add(type.shape).add(conjugate).add(negate);
+  return call_helper(tensor.device().index(), "copy", key, make, {std::move(value)});
+}
+
+bool is_long_rows_of_flat_tensor(const at::TensorBase& tensor) {
+  return tensor.dim() == 2 && tensor.size(1) >= ir::kLongRow && tensor.is_contiguous() && tensor.is_view() &&
+         tensor._base().dim() == 1;
+}
+
+engine::ArrayPtr flatten(engine::ArrayPtr value) {
+  const ir::Type type = value->type;
+  const c10::DeviceIndex device = value->device;
+  const auto make = [&] {
+    return ir::make_function({type}, [&](const ir::Values& in) { return ir::Values{reshape(in[0], {type.numel()})}; });
+  };
+  return call_helper(device, "flatten", ir::Hash().add(type.dtype).add(type.shape), make, {std::move(value)});
+}
+
+engine::ArrayPtr zeros(c10::DeviceIndex device, const ir::Type& type) {
+  const auto make = [&] {
+    return ir::make_function({}, [&](const ir::Values& /*in*/) { return ir::Values{ir::full(type, 0)}; });
+  };
+  return call_helper(device, "zeros", ir::Hash().add(type.dtype).add(type.shape), make, {});
+}
+
+}  // namespace
+
+lower::TensorMeta meta_of(const at::TensorBase& tensor) {
+  return {tensor.scalar_type(), ir::Dims(tensor.sizes()), ir::Dims(tensor.strides())};
+}
+
+lower::TensorMeta dense_meta_of(const at::TensorBase& tensor) {
+  lower::TensorMeta meta = meta_of(tensor);
+  meta.strides = meta.dense_strides();
+  return meta;
+}
+
+at::Tensor new_tensor(c10::DeviceIndex device, const lower::TensorMeta& meta, engine::ArrayPtr value) {
+  TORCH_CHECK_TYPE(!ir::element_name(meta.dtype).empty(), "the tpu device does not support ", meta.dtype,
+                   "; keep such tensors on the CPU, or convert them first");
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(new_storage(device, meta.span()),
+                                                               c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                                               c10::scalarTypeToTypeMeta(meta.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides);
+  if (tensor.numel() == 0) return tensor;
+  StorageState& state = *locate(tensor.storage()).state;
+  if (value && tensor.is_non_overlapping_and_dense()) {
+    state.initialize(meta, std::move(value));
+  } else if (value) {
+    state.write({meta, 0}, /*is_dense=*/false, std::move(value));
+  } else if (tensor.is_non_overlapping_and_dense()) {
+    state.suggest(meta);
+  }
+  return tensor;
+}
+
+Located locate(const at::TensorBase& tensor) {
+  View view{meta_of(tensor), tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize())};
+  const c10::Storage& storage = tensor.storage();
+  TORCH_CHECK(std::cmp_less_equal(view.end(), storage.nbytes()), "expected a storage of at least ", view.end(),
+              " bytes under a tensor of shape ", tensor.sizes(), ", got one of ", storage.nbytes());
+  const StorageOffset place = locate(storage);
+  view.start += place.offset;
+  return {*place.state, std::move(view)};
+}
+
+engine::ArrayPtr read(const at::TensorBase& tensor) {
+  if (StorageState* own = own_state(tensor.storage())) {
+    if (engine::ArrayPtr whole = own->read_whole(*tensor.unsafeGetTensorImpl())) return whole;
+  }
+  // Autograd's zeros have no storage, and a compiled graph gets them with no dispatcher to fill them in.
+  if (tensor._is_zerotensor()) return zeros(tensor.device().index(), meta_of(tensor).type());
+  const auto [state, view] = locate(tensor);
+  engine::ArrayPtr value = state.read(view);
+  return tensor.is_conj() || tensor.is_neg() ? adapt(std::move(value), view.meta.type(), tensor) : value;
+}
+
+void write(const at::TensorBase& tensor, engine::ArrayPtr value) {
+  StorageState* own = own_state(tensor.storage());
+  if (own && own->write_whole(*tensor.unsafeGetTensorImpl(), value)) return;
+  auto [state, view] = locate(tensor);
+  value = adapt(std::move(value), view.meta.type(), tensor);
+  if (is_long_rows_of_flat_tensor(tensor)) {
+    value = flatten(std::move(value));
+    view.meta = lower::TensorMeta::contiguous(value->type);
+  }
+  state.write(view, tensor.is_non_overlapping_and_dense(), std::move(value));
+}
+
+}  // namespace torchtpu::device

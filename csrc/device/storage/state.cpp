@@ -1,0 +1,206 @@
+#include "device/storage/state.h"
+
+#include <algorithm>
+
+#include "device/storage/memo.h"
+#include "engine/calls/dataflow.h"
+#include "engine/engine.h"
+
+namespace torchtpu::device {
+namespace {
+
+using lower::TensorMeta;
+
+// Filling an empty tensor row by row must not end in a concatenation of unbounded length.
+constexpr size_t kMostRanges = 512;
+
+lower::ViewPlan plan_for(const Range& range, const View& view) {
+  return {range.meta, view.meta, (view.start - range.start) / ir::item_size(view.meta.dtype)};
+}
+
+// An invalid piece leaves its neighbours valid.
+ir::FunctionPtr join_apart(const std::vector<lower::Piece>& pieces, const TensorMeta& whole) {
+  engine::Dataflow flow{.parts = {{}}, .results = {static_cast<int32_t>(pieces.size())}};
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const View view{pieces[i].meta, pieces[i].start};
+    flow.parts.push_back({.operand_count = 2, .region = region_of({0, whole}, view, /*is_dense=*/true)});
+    flow.operands.insert(flow.operands.end(), {static_cast<int32_t>(i), engine::Dataflow::input(i)});
+  }
+  return with_dataflow(lower::join_pieces(pieces, whole), std::move(flow));
+}
+
+}  // namespace
+
+engine::ViewRegion region_of(const lower::Piece& range, const View& view, bool is_dense) {
+  using Kind = engine::ViewRegion::Kind;
+  if (!range.meta.is_row_major()) return {};
+  const Kind kind = view.meta.is_row_major() ? Kind::Exact : is_dense ? Kind::Shuffled : Kind::Sparse;
+  return {kind, {view.start - range.start, view.end() - range.start}, range.meta.bytes()};
+}
+
+engine::ArrayPtr StorageState::read(const View& view) {
+  const std::scoped_lock lock(mutex_);
+  settle(view);
+  const Range* range = find_around(view);
+  if (!range) range = &join_for(view);
+  if (range->start == view.start && range->meta.matches(view.meta)) return range->value;
+  // Transposes and reshapes are read at every step, and planning one takes longer than recording it.
+  if (range->start == view.start) {
+    ir::Hash key;
+    range->meta.add_to(key);
+    view.meta.add_to(key);
+    return call_helper(
+        device_, "view", key, [&] { return plan_for(*range, view).read(); }, {range->value}, {},
+        region_of(*range, view));
+  }
+  const lower::ViewPlan plan = plan_for(*range, view);
+  return call_helper(
+      device_, "view", plan.key(), [&] { return plan.read(); }, {range->value}, plan.offsets(),
+      region_of(*range, view));
+}
+
+void StorageState::write(const View& view, bool is_dense, engine::ArrayPtr value) {
+  const std::scoped_lock lock(mutex_);
+  settle(view);
+  const std::span<Range> parts = overlapped_by(view);
+  Range* first = parts.data();
+  Range* last = first + parts.size();
+  const bool covers =
+      first == last ? ranges_.size() < kMostRanges : first->start >= view.start && last[-1].end() <= view.end();
+  if (is_dense && covers) {
+    if (first != last) value->replaces(*first->value);
+    ranges_.insert(ranges_.erase(first, last), Range{{view.start, view.meta}, std::move(value)});
+    return;
+  }
+
+  Range* range = find_around(view);
+  if (!range || range->meta.bytes() % ir::item_size(view.meta.dtype) != 0) range = &join(view.meta.dtype);
+  const lower::ViewPlan plan = plan_for(*range, view);
+  engine::ArrayPtr updated = call_helper(
+      device_, "write to a view", plan.key(), [&] { return plan.write(); }, {range->value, std::move(value)},
+      plan.offsets(), region_of(*range, view, is_dense));
+  updated->replaces(*range->value);
+  *range = {{range->start, plan.written()}, std::move(updated)};
+}
+
+bool StorageState::is_whole(const c10::TensorImpl& tensor) const {
+  if (ranges_.size() != 1 || ranges_[0].start != 0 || tensor.storage_offset() != 0) return false;
+  const TensorMeta& whole = ranges_[0].meta;
+  return !tensor.is_conj() && !tensor.is_neg() && tensor.dtype() == whole.dtype &&
+         tensor.sizes() == c10::IntArrayRef(whole.sizes) && tensor.strides() == c10::IntArrayRef(whole.strides) &&
+         whole.bytes() <= bytes_;
+}
+
+engine::ArrayPtr StorageState::read_whole(const c10::TensorImpl& tensor) {
+  const std::scoped_lock lock(mutex_);
+  return is_whole(tensor) ? ranges_[0].value : nullptr;
+}
+
+bool StorageState::write_whole(const c10::TensorImpl& tensor, engine::ArrayPtr& value) {
+  const std::scoped_lock lock(mutex_);
+  if (!is_whole(tensor) || value->type != ranges_[0].value->type) return false;
+  value->replaces(*ranges_[0].value);
+  ranges_[0].value = std::move(value);
+  return true;
+}
+
+std::optional<Range> StorageState::range_around(const View& view) {
+  const std::scoped_lock lock(mutex_);
+  settle(view);
+  const Range* range = find_around(view);
+  return range ? std::optional(*range) : std::nullopt;
+}
+
+void StorageState::stage(std::span<const std::byte> bytes) {
+  const std::scoped_lock lock(mutex_);
+  staged_ = std::make_shared<const std::vector<std::byte>>(bytes.begin(), bytes.end());
+  ranges_.clear();
+}
+
+void StorageState::share(StorageState& other) {
+  if (&other == this) return;
+  const std::scoped_lock lock(mutex_, other.mutex_);
+  if (other.bytes_ != bytes_) other.settle({TensorMeta::contiguous({ir::DType::Byte, {other.bytes_}}), 0});
+  staged_ = other.staged_;
+  ranges_ = other.ranges_;
+  while (!ranges_.empty() && ranges_.back().start >= bytes_) ranges_.pop_back();
+  if (!ranges_.empty() && ranges_.back().end() > bytes_) join(ranges_.back().meta.dtype);
+}
+
+void StorageState::save(std::vector<Saved>& all) {
+  const std::scoped_lock lock(mutex_);
+  saved_at_ = all.size();
+  all.push_back({ranges_, staged_});
+}
+
+void StorageState::restore(const std::vector<Saved>& all) {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<size_t> place = std::exchange(saved_at_, std::nullopt);
+  if (!place || std::ranges::none_of(ranges_, [](const Range& range) { return range.value->is_placeholder; })) return;
+  ranges_ = all[*place].ranges;
+  staged_ = all[*place].staged;
+}
+
+void StorageState::settle(const View& view) {
+  if (!staged_) return;
+  TensorMeta whole = view.meta;
+  if (whole.bytes() != bytes_ || whole.dense_strides() != whole.strides || whole.dtype == ir::DType::Bool) {
+    const bool divides = whole.dtype != ir::DType::Bool && bytes_ % ir::item_size(whole.dtype) == 0;
+    const ir::DType dtype = divides ? whole.dtype : ir::DType::Byte;
+    whole = TensorMeta::contiguous({dtype, {bytes_ / ir::item_size(dtype)}});
+  }
+  ranges_ = {
+      {{0, whole},
+       engine::upload(device_, whole.type(), staged_->data(), whole.is_row_major() ? ir::Dims() : whole.strides)}};
+  staged_.reset();
+}
+
+Range* StorageState::find_around(const View& view) {
+  Range* range = std::ranges::partition_point(ranges_, [&](const Range& r) { return r.end() <= view.start; });
+  if (range == ranges_.end() || range->start > view.start || range->end() < view.end()) return nullptr;
+  return (view.start - range->start) % ir::item_size(view.meta.dtype) == 0 ? range : nullptr;
+}
+
+std::span<Range> StorageState::overlapped_by(const View& view) {
+  const int64_t end = view.end();
+  return {std::ranges::partition_point(ranges_, [&](const Range& r) { return r.end() <= view.start; }),
+          std::ranges::partition_point(ranges_, [&](const Range& r) { return r.start < end; })};
+}
+
+// A rank fills only its own part of a gather's buffer. Joining that part alone gives the same call on every rank.
+Range& StorageState::join_for(const View& view) {
+  const TensorMeta& part = view.meta;
+  const std::span<Range> parts = overlapped_by(view);
+  const bool is_all_of_them = !parts.empty() && parts.front().start == view.start && parts.back().end() <= view.end();
+  const auto is_alike = [&](const Range& range) { return range.meta.dtype == part.dtype; };
+  const bool stands_alone = part.sizes.size() == 1 && part.strides[0] == 1 && part.bytes() < bytes_ && is_all_of_them &&
+                            std::ranges::all_of(parts, is_alike);
+  return stands_alone ? join(parts, view.start, part) : join(part.dtype);
+}
+
+Range& StorageState::join(ir::DType dtype) {
+  const auto is_boolean = [](const Range& range) { return range.meta.dtype == ir::DType::Bool; };
+  if (dtype == ir::DType::Bool && !std::ranges::all_of(ranges_, is_boolean)) dtype = ir::DType::Byte;
+  const int64_t item = ir::item_size(dtype);
+  const TensorMeta whole =
+      natural_.dtype == dtype ? natural_ : TensorMeta::contiguous({dtype, {(bytes_ + item - 1) / item}});
+  return join(ranges_, 0, whole);
+}
+
+Range& StorageState::join(std::span<Range> parts, int64_t start, const TensorMeta& whole) {
+  ir::Hash key;
+  whole.add_to(key);
+  std::vector<lower::Piece> pieces;
+  engine::ArrayList values;
+  for (const Range& range : parts) {
+    range.meta.add_to(key.add(range.start - start));
+    pieces.push_back({range.start - start, range.meta});
+    values.push_back(range.value);
+  }
+  engine::ArrayPtr joined =
+      call_helper(device_, "join", key, [&] { return join_apart(pieces, whole); }, std::move(values));
+  Range* place = ranges_.erase(parts.data(), parts.data() + parts.size());
+  return *ranges_.insert(place, Range{{start, whole}, std::move(joined)});
+}
+
+}  // namespace torchtpu::device

@@ -1,0 +1,21 @@
+// From a program's text to the plugin's executable: out of a bundle, the disk cache or the compiler.
+#pragma once
+
+#include "engine/compile/disk_cache.h"
+#include "pjrt/client.h"
+
+namespace torchtpu::engine {
+
+struct DiskCaches {
+  std::optional<DiskCache> cache{};
+  std::vector<DiskCache> bundles{};
+  bool reports_misses = false;  // Whether a program that no bundle has is warned about.
+
+  bool has_bundled(const ir::Hash& name) const;
+};
+
+// It takes as long as the compiler, or as another process that is compiling the same. `primitives` is for messages.
+pjrt::Executable load_or_compile(const std::string& text, const ir::Hash& name, size_t primitives,
+                                 const DiskCaches& caches);
+
+}  // namespace torchtpu::engine

@@ -1,0 +1,47 @@
+// What depends on what among some calls, kept without their arrays, and how taints spread along that.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "engine/calls/call.h"
+
+namespace torchtpu::engine {
+
+struct Dataflow {
+  // The parts' results are numbered in order from 0, and the inputs down from here.
+  static constexpr int32_t kFirstInput = -2;
+  static constexpr int32_t input(size_t index) { return kFirstInput - static_cast<int32_t>(index); }
+
+  struct Part {
+    ir::FunctionPtr function;  // If null, it has one result, which depends on all its operands.
+    uint32_t operand_count = 0;
+    bool is_backward = false;
+    bool is_collective = false;
+    bool is_guarded = false;  // By the assertions that guard the part before it, and by that part's own.
+    ViewRegion region{};  // If set, it reads a view of its one operand, or writes its second operand into its first.
+  };
+
+  static Part part_for(const Call& call);
+  static Dataflow of(std::span<const Call> calls, const ArrayList& inputs, const ArrayList& outputs);
+
+  std::vector<Part> parts;
+  std::vector<int32_t> operands;  // Of each part in turn.
+  std::vector<int32_t> results;
+};
+
+// `function`, with the word that its results depend on its inputs and checks as in `flow`, whose parts must have those
+// checks in order. Without that a Function is one op: its results depend on all its checks, and on the inputs that
+// their nodes read. No hash and no program includes the dataflow.
+ir::FunctionPtr with_dataflow(ir::FunctionPtr function, Dataflow flow);
+
+struct Sources {
+  // The taint that comes of a check, by its number among all the parts' checks.
+  c10::function_ref<Taint(size_t check, bool is_assertion)> check;
+  // The taint of the next collective's result, given that of this rank's input.
+  c10::function_ref<Taint(const Taint& input)> collective;
+};
+
+// The taints of the results of `flow`. A check is not asked about if it may only have tripped over an earlier failure.
+std::vector<Taint> spread(const Dataflow& flow, std::span<const Taint> inputs, const Sources& sources);
+
+}  // namespace torchtpu::engine

@@ -1,0 +1,41 @@
+// Runs compiles side by side, on a bounded number of threads.
+#pragma once
+
+#include <list>
+
+#include "engine/base/backend.h"
+
+namespace torchtpu::engine {
+
+// A free thread takes the oldest compile of the highest priority. One that nobody holds any more by then is dropped.
+// Threads end when there is no work, so an idle process has none.
+class CompilePool {
+ public:
+  explicit CompilePool(size_t most_threads) : most_threads_(most_threads) {}
+  ~CompilePool() { join(); }
+  CompilePool(const CompilePool&) = delete;
+  CompilePool& operator=(const CompilePool&) = delete;
+
+  // What `task` raises becomes the error of the compilation.
+  using Task = std::function<std::unique_ptr<const Executable>()>;
+  CompilationPtr submit(Task task);
+
+  // Waits until no compile is queued or running.
+  void join();
+
+ private:
+  struct Queued {
+    std::weak_ptr<Compilation> compilation;
+    Task task;
+  };
+
+  void serve();
+
+  const size_t most_threads_;
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  std::list<Queued> queued_;
+  size_t threads_ = 0;
+};
+
+}  // namespace torchtpu::engine

@@ -1,0 +1,242 @@
+#include "engine/execute/executor.h"
+
+#include <algorithm>
+
+#include "engine/base/settings.h"
+#include "engine/compile/diagnosis.h"
+#include "engine/compile/program_text.h"
+
+namespace torchtpu::engine {
+namespace {
+
+// How far the host runs ahead of the compiler.
+constexpr size_t kMostWaitingCalls = 2048;
+constexpr size_t kMostWaitingJobs = 128;
+
+// XLA's clients block a launch beyond this many, which would be a wait under the lock.
+constexpr size_t kMostInFlight = 32;
+
+bool is_suspended(const ArrayPtr& array) { return array->stage == Array::Stage::Suspended; }
+bool reads_suspended(const Call& call) { return std::ranges::any_of(call.inputs, is_suspended); }
+
+// Later plans must come out the same whether or not these calls have been launched by then.
+void count_as_transient(const Calls& calls, int change) {
+  for (const Call& call : calls) {
+    for (const ArrayPtr& input : call.inputs) input->transient_references += change;
+    for (const ArrayPtr& output : call.outputs) output->transient_references += change;
+  }
+}
+
+// What only dead calls read may be large, and must be free before the launch. The plan points to the others.
+void empty_dead_calls(Calls& calls, const Plan& plan) {
+  auto live = plan.calls.begin();
+  for (Call& call : calls) live != plan.calls.end() && *live == &call ? void(++live) : void(call = {});
+}
+
+}  // namespace
+
+void Executor::submit(Calls segment, bool is_step, std::optional<HostRead> read) {
+  set_stage(segment, Array::Stage::Submitted);
+  const bool can_plan = !backend->previews() && (jobs_.empty() || jobs_.back().is_transient);
+  Job& job = jobs_.emplace_back(std::move(segment), ++submitted_, backend->previews());
+  try {
+    if (can_plan) make_plan(job, is_step, read);
+  } catch (const std::exception&) {
+    job.plan.reset();  // It fails again when its turn comes.
+  }
+  advance();
+}
+
+void Executor::make_plan(Job& job, bool is_step, std::optional<HostRead> read) {
+  for (size_t i = 0; !suspended_.empty() && i < job.calls.size(); ++i) {
+    if (reads_suspended(job.calls[i])) suspend(std::exchange(job.calls[i], {}));
+  }
+  std::erase_if(job.calls, [](const Call& call) { return !call.function; });
+  if (job.needs_preview) backend->preview(device_, job.calls);
+  job.needs_preview = false;
+  Plan& plan = job.plan.emplace(job.calls, /*donates=*/backend->has_data());
+  empty_dead_calls(job.calls, plan);
+  if (plan.calls.empty()) return;
+  job.program = is_step ? find_lender(programs, plan, read) : nullptr;
+  if (!job.program) {
+    job.program = report(plan, programs.program_for(plan));
+    return;
+  }
+  lender_ = job.program;
+  for (Call& call : borrow(*job.program, job.calls, plan)) suspend(std::move(call));
+}
+
+void Executor::advance() {
+  for (reap(); !jobs_.empty(); reap()) {
+    try {
+      if (!try_launch(jobs_.front())) break;
+      if (jobs_.front().is_transient) count_as_transient(jobs_.front().calls, -1);
+      jobs_.pop_front();
+    } catch (const std::exception& error) {
+      retry_or_bisect(error);
+    }
+  }
+  if (!jobs_.empty() && jobs_.back().plan && !std::exchange(jobs_.back().is_transient, true)) {
+    count_as_transient(jobs_.back().calls, 1);
+  }
+}
+
+bool Executor::try_launch(Job& job) {
+  // What has failed once gets the memory of all earlier launches, and knows which of its inputs they have lost.
+  for (size_t i = 0; job.has_failed && i < running_.size(); ++i) {
+    if (must_wait_for(running_[i].launch(), job.preparation)) return false;
+  }
+  if (!job.plan) make_plan(job);
+  if (!job.plan || !job.program) return true;
+  if (!prepare(*job.plan, *job.program, job.preparation)) return false;
+  launch(*job.plan, *job.program);
+  return true;
+}
+
+bool Executor::prepare(const Plan& plan, const Program& program, Preparation& preparation) {
+  program.compilation->priority = Compilation::Priority::Next;
+  if (must_wait_for(program.compilation, preparation)) return false;
+  // It waits for half of them, so that a host that is ahead of the device is not woken for each.
+  if (running_.size() >= kMostInFlight && !running_[running_.size() - kMostInFlight].launch()->is_ready() &&
+      must_wait_for(running_[running_.size() - kMostInFlight / 2].launch(), preparation)) {
+    return false;
+  }
+  for (const Array* input : plan.inputs)
+    TORCH_CHECK(input->buffer, "an earlier program did not give one of its inputs");
+  while (EventPtr download = preparation.repadding.advance(*backend, plan, program)) {
+    if (must_wait_for(std::move(download), preparation)) return false;
+  }
+  return true;
+}
+
+bool Executor::must_wait_for(EventPtr event, Preparation& preparation) const {
+  if (event->is_ready()) return false;
+  if (event != preparation.obstacle) event->on_ready(wake);
+  preparation.obstacle = std::move(event);
+  return true;
+}
+
+const Validation& Executor::launch(const Plan& plan, const Program& program, std::optional<FailureExchange> exchange) {
+  auto started = std::make_shared<const Launch>(*backend, device_, plan, program);
+  return running_.emplace_back(device_, plan, std::move(started), std::move(exchange));
+}
+
+// The first job has failed to start. It gets a second try, and is then halved until the call at fault stands alone, so
+// that only the dependants of that call suffer. The later jobs were planned on its success, and are planned again.
+void Executor::retry_or_bisect(const std::exception& error) {
+  Job& job = jobs_.front();
+  if (job.has_failed && job.plan && !is_out_of_memory(error)) programs.forget(*job.plan);  // It may compile next time.
+  for (Job& each : jobs_) {
+    if (each.is_transient) count_as_transient(each.calls, -1);
+    std::erase_if(each.calls, [](const Call& call) { return !call.function; });
+    each = {std::move(each.calls), each.number, each.needs_preview, each.has_failed};
+  }
+  if (!std::exchange(job.has_failed, true)) return;
+  Job failed = std::move(job);
+  jobs_.pop_front();
+  if (failed.calls.size() == 1) return give_up(std::move(failed.calls[0]), error);
+  const auto first = std::make_move_iterator(failed.calls.begin());
+  const auto middle = first + std::ssize(failed.calls) / 2;
+  jobs_.push_front({{middle, first + std::ssize(failed.calls)}, failed.number, failed.needs_preview});
+  jobs_.push_front({{first, middle}, failed.number, failed.needs_preview});
+}
+
+void Executor::give_up(Call call, const std::exception& error) {
+  const bool can_retry = is_out_of_memory(error);
+  const std::string line = call.site.source.line ? c10::str(" issued at ", call.site.source.line) : "";
+  try {
+    raise(*backend, device_, error,
+          c10::str(call.site.op, "()", line,
+                   can_retry ? " does not fit on the tpu device. It is tried again when its result is next used"
+                             : " failed on the tpu device, and tensors that depend on it are invalid"),
+          can_retry ? "" : save_failed(call, backend->is_tpu()));
+  } catch (const c10::Error&) {
+    const Taint taint = blame(call, std::current_exception());
+    if (!can_retry) return lose(call, taint);
+    taint->front().failure->is_seen = call.was_oom_reported;
+    for (const ArrayPtr& output : call.outputs) output->validity = validity_of(taint);
+    suspend(std::move(call));
+  }
+}
+
+Taint Executor::blame(const Call& call, const std::exception_ptr& error) const {
+  const std::shared_ptr<Failure> failure = failure_from(error);
+  failure->device = device_;
+  failure->watcher = call.site.watcher;
+  failure->step = counters.steps;
+  enter(failure);
+  return taint_of(failure);
+}
+
+// If an input is suspended for lack of memory, reading an output raises that error too.
+void Executor::suspend(Call call) {
+  const auto* cause =
+      std::ranges::find_if(call.inputs, [](const ArrayPtr& x) { return is_suspended(x) && x->validity; });
+  for (const ArrayPtr& output : call.outputs) {
+    output->stage = Array::Stage::Suspended;
+    if (cause != call.inputs.end()) output->validity = (*cause)->validity;
+  }
+  suspended_.push_back(std::move(call));
+}
+
+void Executor::resume(const Calls& next, const Array* wanted) {
+  if (suspended_.empty()) return;
+  drop_dead_calls(suspended_, /*keep_checks=*/false);
+  if (!(wanted && wanted->stage == Array::Stage::Suspended) && std::ranges::none_of(next, reads_suspended)) return;
+  const ProgramPtr lender = lender_.lock();
+  for (Call& call : suspended_) {
+    // The next try takes the place of the last. If it fails too, that is news only if the last was.
+    const Taint shortage = reads_suspended(call) ? nullptr : call.outputs[0]->taint();
+    if (shortage) call.was_oom_reported = shortage->front().failure->is_seen.exchange(true);
+    for (const ArrayPtr& output : call.outputs) output->validity = nullptr;
+    if (lender && call.checks == Call::Checks::Made) lender->gave_too_little = true;
+  }
+  submit(std::exchange(suspended_, {}));
+}
+
+void Executor::keep_pace(std::unique_lock<std::mutex>& lock) {
+  const auto may_go_on = [&] {
+    const Job& first = jobs_.front();
+    const bool is_compiling = first.program && first.preparation.obstacle == first.program->compilation;
+    if (!is_compiling || !jobs_.back().plan || backend->previews()) return false;
+    size_t calls = 0;
+    for (const Job& job : jobs_) calls += job.calls.size();
+    return jobs_.size() == 1 || (jobs_.size() <= kMostWaitingJobs && calls <= kMostWaitingCalls);
+  };
+  while (!jobs_.empty() && !may_go_on()) wait_for_first_job(lock);
+}
+
+void Executor::wait_for_first_job(std::unique_lock<std::mutex>& lock) {
+  const EventPtr obstacle = jobs_.front().preparation.obstacle;
+  lock.unlock();
+  wait_interruptibly(*obstacle);
+  lock.lock();
+  advance();
+}
+
+void Executor::wait_until_launched(std::unique_lock<std::mutex>& lock) {
+  for (const uint64_t last = submitted_; !jobs_.empty() && jobs_.front().number <= last;) wait_for_first_job(lock);
+}
+
+void Executor::wait_until_done(std::unique_lock<std::mutex>& lock, const Array* array) {
+  if (!array || !array->buffer) wait_until_launched(lock);
+  if (running_.empty()) return;
+  const uint64_t last = !array ? latest()->number() : array->validity ? array->validity->launch : 0;
+  for (reap(); !running_.empty() && running_.front().launch()->number() <= last; reap()) {
+    const std::function<void()> wait_a_while = running_.front().waiter();
+    lock.unlock();
+    wait_a_while();
+    lock.lock();
+  }
+}
+
+bool Executor::may_fail_a_check() const {
+  const auto has_checks = [](const Job& job) { return std::ranges::any_of(job.calls, &Call::must_check); };
+  return std::ranges::any_of(running_, &Validation::has_checks) || std::ranges::any_of(jobs_, has_checks);
+}
+
+void Executor::reap() {
+  while (!running_.empty() && running_.front().conclude()) running_.pop_front();
+}
+
+}  // namespace torchtpu::engine

@@ -1,0 +1,85 @@
+// Launches the segments of one device in the order given, while their programs compile side by side.
+#pragma once
+
+#include <deque>
+
+#include "engine/execute/borrowing.h"
+#include "engine/execute/transfer.h"
+#include "engine/execute/validation.h"
+
+namespace torchtpu::engine {
+
+// It is part of a queue, and needs the queue's lock. Only the functions that take the lock wait, and they release it
+// for that. The others launch what they can and leave the rest as jobs. `wake` is called, from any thread, when one of
+// those can go on, and must then have some thread call `advance`.
+class Executor {
+ public:
+  Executor(c10::DeviceIndex device, Backend& backend, ProgramCache& programs, std::function<void()> wake)
+      : backend(&backend), programs(programs), wake(std::move(wake)), device_(device) {}
+
+  Backend* backend;  // It may be changed while there are no jobs.
+  ProgramCache& programs;
+  const std::function<void()> wake;
+
+  // A training step may borrow a program.
+  void submit(Calls segment, bool is_step = false, std::optional<HostRead> read = {});
+
+  // Submits the suspended calls if `wanted` or a call of `next` needs one of them.
+  void resume(const Calls& next, const Array* wanted = nullptr);
+
+  // Launches the jobs that can go, and concludes the launches that have ended.
+  void advance();
+
+  // The host may run ahead of the compiler, within bounds, and of nothing else that holds up a job.
+  void keep_pace(std::unique_lock<std::mutex>& lock);
+
+  // For all that has been submitted so far. With an `array`, the second waits for no launch after the one that gives
+  // it. Afterwards the launches' validity is known.
+  void wait_until_launched(std::unique_lock<std::mutex>& lock);
+  void wait_until_done(std::unique_lock<std::mutex>& lock, const Array* array = nullptr);
+
+  bool has_jobs() const { return !jobs_.empty(); }
+  bool may_fail_a_check() const;
+  std::shared_ptr<const Launch> latest() const { return running_.empty() ? nullptr : running_.back().launch(); }
+
+  // The steps of a launch, for the gate, whose programs must be launched exactly as the ranks have agreed.
+  struct Preparation {
+    EventPtr obstacle;
+    Repadding repadding;
+  };
+  bool prepare(const Plan& plan, const Program& program, Preparation& preparation);  // Gives whether it can go now.
+  const Validation& launch(const Plan& plan, const Program& program, std::optional<FailureExchange> exchange = {});
+
+  // Lists `error` as a failure of `call`.
+  Taint blame(const Call& call, const std::exception_ptr& error) const;
+
+ private:
+  struct Job {
+    Calls calls;
+    uint64_t number;  // The halves of a job keep it.
+    bool needs_preview = false;
+    bool has_failed = false;
+    bool is_transient = false;  // Its references are counted as that, so later jobs can be planned.
+    std::optional<Plan> plan{};
+    ProgramPtr program{};
+    Preparation preparation{};
+  };
+
+  void make_plan(Job& job, bool is_step = false, std::optional<HostRead> read = {});
+  bool try_launch(Job& job);
+  void retry_or_bisect(const std::exception& error);
+  void give_up(Call call, const std::exception& error);
+  void suspend(Call call);
+  bool must_wait_for(EventPtr event, Preparation& preparation) const;
+  void wait_for_first_job(std::unique_lock<std::mutex>& lock);
+  void reap();
+
+  const c10::DeviceIndex device_;
+  std::deque<Job> jobs_;
+  uint64_t submitted_ = 0;
+  std::deque<Validation> running_;
+  Calls suspended_;
+  std::weak_ptr<const Program> lender_;  // The latest that left calls suspended.
+};
+
+}  // namespace torchtpu::engine

@@ -1,0 +1,43 @@
+// Has the ranks of a launch tell each other, once it has ended, which of its collectives they gave invalid inputs.
+#pragma once
+
+#include "engine/calls/collective.h"
+
+namespace torchtpu::engine {
+
+// It goes through the coordinators, so programs know nothing of it. Usually it is one round of empty messages. After a
+// failure, rounds follow until no rank has news, since one collective's result can be the next one's input.
+class FailureExchange {
+ public:
+  FailureExchange(std::shared_ptr<Communicator> comm, std::vector<peers::CollectiveId> ids, size_t collective_count);
+
+  // Begins a round, with the taint of this rank's input to each collective, or with none if all are valid.
+  void begin_round(std::span<const Taint> inputs);
+
+  // In place of all rounds, for a rank that has lost the launch.
+  void withdraw(const Taint& loss);
+
+  enum class State : uint8_t { Open, HasNews, Over };
+  State state();
+
+  // What is known so far: whether any rank's input to any collective was invalid, and the failure if to this one.
+  bool has_failure() const { return failure_ != nullptr; }
+  std::shared_ptr<Failure> failure_for(size_t collective) const;
+
+  // Gives what waits a short while for the round under way to end. That needs no lock.
+  std::function<void()> waiter() const;
+
+ private:
+  void send(std::span<const Taint> inputs, bool is_last);
+  void give_up(const std::string& reason);
+
+  std::shared_ptr<Communicator> comm_;
+  std::vector<peers::CollectiveId> ids_;
+  std::vector<bool> is_invalid_;
+  std::shared_ptr<Failure> failure_;
+  uint64_t rounds_ = 0;
+  std::shared_ptr<const peers::Poll> poll_;
+  peers::Clock::time_point deadline_;
+};
+
+}  // namespace torchtpu::engine

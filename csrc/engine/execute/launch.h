@@ -1,0 +1,46 @@
+// One program in flight, with what is needed to explain its failure.
+#pragma once
+
+#include "engine/compile/program_cache.h"
+#include "engine/plan/link.h"
+
+namespace torchtpu::engine {
+
+// It is ready once the program has ended and the report of its checks has reached the host.
+class Launch final : public Event {
+ public:
+  // Starts `program`, which must be compiled, and gives the plan's outputs their buffers. If it raises, nothing has
+  // been consumed.
+  Launch(Backend& backend, c10::DeviceIndex device, const Plan& plan, const Program& program);
+  ~Launch() override;
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+
+  uint64_t number() const { return number_; }  // Later launches have higher ones.
+  const CallSite& first() const { return first_; }
+
+  bool is_ready() const override { return done_->is_ready() && (!reported_ || reported_->is_ready()); }
+  void await() const override;
+  void on_ready(std::function<void()> callback) const override;
+
+  // Once it has ended well: whether any check has failed, and the offending number if this one has.
+  bool has_failed_check() const;
+  std::optional<int64_t> offender(size_t check) const;
+
+ private:
+  static inline std::atomic<uint64_t> count_{0};
+  const uint64_t number_ = ++count_;
+  Backend& backend_;
+  c10::DeviceIndex device_;
+  CompilationPtr compilation_;
+  CallSite first_;
+  CallSite last_;
+  size_t call_count_;
+  EventPtr done_;
+  CheckReport report_;
+  EventPtr reported_;
+  // The donated inputs and the report. Destroying any of them would wait for the program.
+  std::vector<BufferPtr> in_use_;
+};
+
+}  // namespace torchtpu::engine

@@ -1,0 +1,78 @@
+#include "engine/plan/link.h"
+
+#include <algorithm>
+
+#include "engine/calls/collective.h"
+#include "engine/calls/inliner.h"
+#include "ir/ops.h"
+
+namespace torchtpu::engine {
+namespace {
+
+using ir::DType;
+
+int64_t word_count(const ir::ScalarArg& scalar_arg) { return ir::item_size(scalar_arg.dtype) > 4 ? 2 : 1; }
+
+ir::Value unpack(ir::Value packed, int64_t position, DType dtype) {
+  const int64_t bytes = ir::item_size(dtype);
+  if (bytes > 4) return bitcast(slice(packed, {position}, {position + 2}), dtype);
+  const ir::Value word = reshape(slice(packed, {position}, {position + 1}), {});
+  return dtype == DType::Bool ? word != 0 : bitcast(word.to(ir::unsigned_type(bytes)), dtype);
+}
+
+}  // namespace
+
+std::vector<uint32_t> pack(const Plan& plan) {
+  std::vector<uint32_t> words;
+  words.reserve(2 * plan.scalar_args.size());
+  for (size_t i = 0; i < plan.scalar_args.size(); ++i) {
+    words.push_back(static_cast<uint32_t>(plan.scalars[i]));
+    if (word_count(plan.scalar_args[i]) == 2) words.push_back(static_cast<uint32_t>(plan.scalars[i] >> 32));
+  }
+  return words;
+}
+
+ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& specialized) {
+  Inliner program;
+  for (const Array* input : plan.inputs) {
+    const ir::Type& type = input->type;
+    program.bind(input, reshape(program.builder().parameter({type.dtype, type.stored_shape()}), type.shape));
+  }
+  ir::Value packed;
+  if (std::ranges::count(specialized, false) > 0)
+    packed = program.builder().parameter({DType::UInt32, {std::ssize(pack(plan))}});
+
+  const ir::Value held = ir::constant(DType::Long, -1);
+  ir::Values report;
+  const auto on_check = [&](const Call& /*call*/, ir::Value failed, ir::Value number, const ir::Check& /*check*/) {
+    report.insert(report.end(), {select(failed, int64_t{0}, held), number});
+  };
+
+  size_t next = 0;
+  int64_t position = 0;
+  const auto next_scalar = [&](const Call& /*call*/, size_t /*index*/) {
+    const ir::ScalarArg& scalar_arg = plan.scalar_args[next];
+    const ir::Value array = specialized[next] ? ir::constant_bits(scalar_arg.dtype, plan.scalars[next])
+                                              : unpack(packed, position, scalar_arg.dtype);
+    ++next;
+    position += word_count(scalar_arg);
+    return array;
+  };
+  program.add(plan.calls, next_scalar, on_check);
+
+  ir::Values results = program.lookup(plan.outputs);
+  for (ir::Value& result : results) result = reshape(result, result.type().stored_shape());
+  for (ir::Value& word : report) word = reshape(word, {1});
+  if (!report.empty()) results.push_back(ir::concatenate(report, 0));
+  ir::FunctionPtr function = program.builder().finish(results);
+  if (std::ranges::none_of(plan.calls, [](const Call* call) { return is_collective(*call); })) return function;
+  if (plan.clique) {
+    return plan.clique->has_interconnect ? ir::over_interconnect(*function, plan.clique->slice)
+                                         : ir::through_host(*function);
+  }
+  const auto is_live = [](const Call* call) { return is_collective(*call) && call->collective->comm->coordinator; };
+  TORCH_INTERNAL_ASSERT(std::ranges::none_of(plan.calls, is_live), "a collective was to run without its other ranks");
+  return ir::among_twins(*function);
+}
+
+}  // namespace torchtpu::engine

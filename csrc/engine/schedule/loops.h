@@ -1,0 +1,19 @@
+// Finds the loop in a list of calls, for the segmenter.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "engine/calls/call.h"
+
+namespace torchtpu::engine {
+
+// `turns` repetitions of `period` calls, from call number `start` on.
+struct Loop {
+  size_t start, period, turns;
+};
+
+// The loop that makes up most of `calls`, if there is one. A stack of like layers is none: each has its own weights.
+std::optional<Loop> find_loop(std::span<const Call> calls);
+
+}  // namespace torchtpu::engine
