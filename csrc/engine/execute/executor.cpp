@@ -33,6 +33,24 @@ void empty_dead_calls(Calls& calls, const Plan& plan) {
   for (Call& call : calls) live != plan.calls.end() && *live == &call ? void(++live) : void(call = {});
 }
 
+// A call can be suspended before one that it depends on: that one was still to be launched, and then found no room.
+void sort_by_dependence(Calls& calls) {
+  for (const Call& call : calls) {
+    for (const ArrayPtr& input : call.inputs) input->notes = {};
+  }
+  for (const Call& call : calls) {
+    for (const ArrayPtr& output : call.outputs) output->notes = {.needed = true};
+  }
+  for (Calls rest = std::exchange(calls, {}); !rest.empty();) {
+    for (Call& call : rest) {
+      if (std::ranges::any_of(call.inputs, [](const ArrayPtr& input) { return input->notes.needed; })) continue;
+      for (const ArrayPtr& output : call.outputs) output->notes.needed = false;
+      calls.push_back(std::exchange(call, {}));
+    }
+    std::erase_if(rest, [](const Call& call) { return !call.function; });
+  }
+}
+
 }  // namespace
 
 void Executor::submit(Calls segment, bool is_step, std::optional<HostRead> read) {
@@ -48,22 +66,17 @@ void Executor::submit(Calls segment, bool is_step, std::optional<HostRead> read)
 }
 
 void Executor::make_plan(Job& job, bool is_step, std::optional<HostRead> read) {
-  for (size_t i = 0; !suspended_.empty() && i < job.calls.size(); ++i) {
-    if (reads_suspended(job.calls[i])) suspend(std::exchange(job.calls[i], {}));
-  }
-  std::erase_if(job.calls, [](const Call& call) { return !call.function; });
+  suspend_readers(job.calls);
   if (job.needs_preview) backend->preview(device_, job.calls);
   job.needs_preview = false;
   Plan& plan = job.plan.emplace(job.calls, /*donates=*/backend->has_data());
+  job.program = is_step && !plan.calls.empty() ? find_lender(programs, plan, read) : nullptr;
+  // Before the dead calls are emptied, since it goes by the references that the plan has counted.
+  Calls rest = job.program ? borrow(*job.program, job.calls, plan) : Calls();
+  if (!rest.empty()) lender_ = job.program;
+  for (Call& call : rest) suspend(std::move(call));
   empty_dead_calls(job.calls, plan);
-  if (plan.calls.empty()) return;
-  job.program = is_step ? find_lender(programs, plan, read) : nullptr;
-  if (!job.program) {
-    job.program = report(plan, programs.program_for(plan));
-    return;
-  }
-  lender_ = job.program;
-  for (Call& call : borrow(*job.program, job.calls, plan)) suspend(std::move(call));
+  if (!job.program && !plan.calls.empty()) job.program = report(plan, programs.program_for(plan));
 }
 
 void Executor::advance() {
@@ -179,8 +192,20 @@ void Executor::suspend(Call call) {
   suspended_.push_back(std::move(call));
 }
 
+void Executor::suspend_readers(Calls& calls) {
+  for (size_t i = 0; !suspended_.empty() && i < calls.size(); ++i) {
+    if (reads_suspended(calls[i])) suspend(std::exchange(calls[i], {}));
+  }
+  std::erase_if(calls, [](const Call& call) { return !call.function; });
+}
+
 void Executor::resume(const Calls& next, const Array* wanted) {
   if (suspended_.empty()) return;
+  // The resumed calls become the last job, so their readers cannot stay in earlier ones. A planned job has none.
+  for (Job& job : jobs_) {
+    if (!job.plan) suspend_readers(job.calls);
+  }
+  sort_by_dependence(suspended_);
   drop_dead_calls(suspended_, /*keep_checks=*/false);
   if (!(wanted && wanted->stage == Array::Stage::Suspended) && std::ranges::none_of(next, reads_suspended)) return;
   const ProgramPtr lender = lender_.lock();

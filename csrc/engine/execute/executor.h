@@ -70,6 +70,7 @@ class Executor {
   void retry_or_bisect(const std::exception& error);
   void give_up(Call call, const std::exception& error);
   void suspend(Call call);
+  void suspend_readers(Calls& calls);
   bool must_wait_for(EventPtr event, Preparation& preparation) const;
   void wait_for_first_job(std::unique_lock<std::mutex>& lock);
   void reap();
