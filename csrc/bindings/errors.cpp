@@ -24,7 +24,7 @@ void finish_checks(bool waits) {
   });
 }
 
-// Python has settled its status before it calls its exit handlers, so only the C library's can change that.
+// Python has fixed its exit status before it calls its exit handlers, so only the C library's can change that.
 void fail_at_exit() {
   const auto quit = [](int status, void* /*nothing*/) {
     if (status != 0 || pjrt::in_forked_child()) return;

@@ -46,19 +46,19 @@ class Graph {
     const Unpacked unpacked(given);
     if (!unpacked.is_plain) return py::none();
     const device::Signature signature(unpacked.arguments);
-    const std::shared_ptr<const Variant> variant = variant_for(unpacked.arguments, signature);
-    if (!variant->graph.lowered.function) return py::none();
+    const std::shared_ptr<const Specialization> specialization = specialization_for(unpacked.arguments, signature);
+    if (!specialization->graph.lowered.function) return py::none();
 
     std::vector<at::Tensor> tensors;
     {
       const py::gil_scoped_release unlocked;
-      tensors = device::run_graph(variant->graph, signature, is_forward);
+      tensors = device::run_graph(specialization->graph, signature, is_forward);
     }
-    py::list results(variant->others.size());
+    py::list results(specialization->others.size());
     auto next = tensors.begin();
-    for (size_t i = 0; i < variant->others.size(); ++i) {
-      results[i] = variant->others[i] ? variant->others[i]
-                                      : py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(*next++)));
+    for (size_t i = 0; i < specialization->others.size(); ++i) {
+      results[i] = specialization->others[i] ? specialization->others[i]
+                                             : py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(*next++)));
     }
     return results;
   }
@@ -66,52 +66,54 @@ class Graph {
   std::optional<std::string> stablehlo(const py::list& given) {
     const Unpacked unpacked(given);
     const device::Signature signature(unpacked.arguments);
-    return device::print_graph(variant_for(unpacked.arguments, signature)->graph, signature);
+    return device::print_graph(specialization_for(unpacked.arguments, signature)->graph, signature);
   }
 
   bool is_forward = false;  // Of a graph that has a backward graph.
 
  private:
-  struct Variant {
+  struct Specialization {
     device::Traced graph;
     std::vector<py::object> others;  // Each result that is no tensor, and null for each that is.
   };
 
-  static constexpr size_t kMostVariants = 1024;
+  static constexpr size_t kMostSpecializations = 1024;
 
-  std::shared_ptr<const Variant> variant_for(const device::Arguments& arguments, const device::Signature& signature) {
-    const auto known = variants_.find(signature.hash);
-    if (known == variants_.end() || known->second->graph.is_stale()) {
-      const std::shared_ptr<const Variant> traced = trace(arguments, signature);
-      if (variants_.size() == kMostVariants) variants_.clear();
-      return variants_[signature.hash] = traced;
+  std::shared_ptr<const Specialization> specialization_for(const device::Arguments& arguments,
+                                                           const device::Signature& signature) {
+    const auto known = specializations_.find(signature.hash);
+    if (known == specializations_.end() || known->second->graph.is_stale()) {
+      const std::shared_ptr<const Specialization> traced = trace(arguments, signature);
+      if (specializations_.size() == kMostSpecializations) specializations_.clear();
+      return specializations_[signature.hash] = traced;
     }
-    std::shared_ptr<const Variant> kept = known->second;
+    std::shared_ptr<const Specialization> kept = known->second;
     if (device::checks_memos)
       device::check_hit("compiled graph", kept->graph.lowered,
                         [&] { return trace(arguments, signature)->graph.lowered; });
     return kept;
   }
 
-  std::shared_ptr<const Variant> trace(const device::Arguments& arguments, const device::Signature& signature) const {
-    const auto variant = std::make_shared<Variant>();
+  std::shared_ptr<const Specialization> trace(const device::Arguments& arguments,
+                                              const device::Signature& signature) const {
+    const auto specialization = std::make_shared<Specialization>();
     const auto replay = [&](const std::vector<c10::IValue>& stack) {
-      py::list stand_ins;
-      for (const c10::IValue& value : stack) stand_ins.append(torch::jit::toPyObject(value));
+      py::list tracers;
+      for (const c10::IValue& value : stack) tracers.append(torch::jit::toPyObject(value));
       std::vector<at::Tensor> tensors;
-      for (const py::handle result : replay_(stand_ins)) {
+      for (const py::handle result : replay_(tracers)) {
         const bool is_tensor = THPVariable_Check(result.ptr());
         if (is_tensor) tensors.push_back(THPVariable_Unpack(result.ptr()));
-        variant->others.push_back(is_tensor ? py::object() : py::reinterpret_borrow<py::object>(result));
+        specialization->others.push_back(is_tensor ? py::object() : py::reinterpret_borrow<py::object>(result));
       }
       return tensors;
     };
-    variant->graph = device::trace_graph(replay, arguments, signature);
-    return variant;
+    specialization->graph = device::trace_graph(replay, arguments, signature);
+    return specialization;
   }
 
   py::function replay_;
-  ska::flat_hash_map<ir::Hash, std::shared_ptr<const Variant>, ir::Hash::Bucket> variants_;
+  ska::flat_hash_map<ir::Hash, std::shared_ptr<const Specialization>, ir::Hash::Bucket> specializations_;
 };
 
 void describe_next_ops(const std::string& line, const std::string& origin, int phase) {

@@ -34,8 +34,8 @@ void bind_inspection(py::module_& module) {
   module.def("set_explaining", [](bool is_wanted) { engine::explaining = is_wanted; });
   // For the benchmark that measures what it costs.
   module.def("set_finds_places", [](bool finds) {
-    static const auto find_source_line = device::interpreter().find_source_line;
-    device::interpreter().find_source_line = finds ? find_source_line : device::Interpreter().find_source_line;
+    static const auto installed = device::interpreter().find_source_line;
+    device::interpreter().find_source_line = finds ? installed : device::Interpreter().find_source_line;
   });
   module.def("live_storages", [] {
     std::vector<std::tuple<int, int64_t, std::string>> all;

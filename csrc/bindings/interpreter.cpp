@@ -1,5 +1,4 @@
-// Finds the user's line for each op. That must cost next to nothing, so it takes the GIL only for a frame's first
-// sight.
+// Finds the user's line for each op. That must be cheap, so each thread caches what it has learnt about a frame.
 #include <c10/util/flat_hash_map.h>
 #include <unistd.h>
 
@@ -21,20 +20,20 @@ namespace {
 
 enum class Owner : uint8_t { Internals, Library, User };
 
-struct Sighting {
+struct FrameInfo {
   Owner owner;
-  engine::SourceLine place;
+  engine::SourceLine source;
 };
 
-struct Codes {
+struct CodeObjects {
   std::vector<std::string> internals;
   std::vector<std::string> libraries;
   ska::flat_hash_map<PyCodeObject*, py::object> watched;  // Under the GIL.
   std::atomic<uint64_t> deaths{0};                        // A new code object may take a dead one's address.
 };
 
-Codes& codes() {
-  static auto& instance = *new Codes;
+CodeObjects& code_objects() {
+  static auto& instance = *new CodeObjects;
   return instance;
 }
 
@@ -42,21 +41,21 @@ std::string text_of(PyObject* text) {
   return py::reinterpret_steal<py::bytes>(PyUnicode_AsEncodedString(text, "utf-8", "replace"));
 }
 
-Sighting sight(PyCodeObject* code, int offset) {
+FrameInfo describe_frame(PyCodeObject* code, int offset) {
   const py::gil_scoped_acquire gil;
-  if (!codes().watched.count(code)) {
-    py::weakref watch(reinterpret_cast<PyObject*>(code), py::cpp_function([code](py::handle /*reference*/) {
-                        ++codes().deaths;
-                        const py::object last = std::move(codes().watched[code]);
-                        codes().watched.erase(code);
-                      }));
-    codes().watched[code] = std::move(watch);
+  if (!code_objects().watched.count(code)) {
+    py::weakref reference(reinterpret_cast<PyObject*>(code), py::cpp_function([code](py::handle /*reference*/) {
+                            ++code_objects().deaths;
+                            const py::object last = std::move(code_objects().watched[code]);
+                            code_objects().watched.erase(code);
+                          }));
+    code_objects().watched[code] = std::move(reference);
   }
   const std::string file = text_of(code->co_filename);
   const auto holds = [&](const std::string& folder) { return file.starts_with(folder); };
-  const Owner outside = std::ranges::any_of(codes().libraries, holds) ? Owner::Library : Owner::User;
+  const Owner outside = std::ranges::any_of(code_objects().libraries, holds) ? Owner::Library : Owner::User;
   const std::string name = text_of(code->co_qualname);
-  return {std::ranges::any_of(codes().internals, holds) ? Owner::Internals : outside,
+  return {std::ranges::any_of(code_objects().internals, holds) ? Owner::Internals : outside,
           {engine::intern(c10::str(file, ':', PyCode_Addr2Line(code, offset))),
            name.ends_with(".forward") ? engine::intern(name.substr(0, name.rfind('.'))) : nullptr}};
 }
@@ -83,28 +82,29 @@ void for_each_frame(const Visit& visit) {
 #endif
 }
 
-struct Known {
-  uint64_t deaths = 0;
-  ska::flat_hash_map<uintptr_t, Sighting> sightings;  // A code object holds its instructions, so the keys differ.
+struct FrameCache {
+  uint64_t deaths = 0;                              // The cache is dropped whenever a code object has died.
+  ska::flat_hash_map<uintptr_t, FrameInfo> frames;  // A code object holds its instructions, so the keys differ.
 };
 
 // Once this is inlined, the compiler asks the loader for the thread's address again at each frame.
-[[gnu::noinline]] Known& known_to_this_thread() {
-  thread_local Known known;
-  return known;
+[[gnu::noinline]] FrameCache& frame_cache() {
+  thread_local FrameCache cache;
+  return cache;
 }
 
 engine::SourceLine find_source_line() {
-  Known& known = known_to_this_thread();
-  if (const uint64_t deaths = codes().deaths; std::exchange(known.deaths, deaths) != deaths) known.sightings.clear();
+  FrameCache& cache = frame_cache();
+  if (const uint64_t deaths = code_objects().deaths; std::exchange(cache.deaths, deaths) != deaths)
+    cache.frames.clear();
   engine::SourceLine best;
   for_each_frame([&](PyCodeObject* code, int offset) {
     const uintptr_t key = reinterpret_cast<uintptr_t>(code) + sizeof(_Py_CODEUNIT) + offset;
-    auto found = known.sightings.find(key);
-    if (found == known.sightings.end()) found = known.sightings.emplace(key, sight(code, offset)).first;
-    const auto& [owner, place] = found->second;
-    if (!best.module) best.module = place.module;
-    if (owner == Owner::User || (owner == Owner::Library && !best.line)) best.line = place.line;
+    auto found = cache.frames.find(key);
+    if (found == cache.frames.end()) found = cache.frames.emplace(key, describe_frame(code, offset)).first;
+    const auto& [owner, source] = found->second;
+    if (!best.module) best.module = source.module;
+    if (owner == Owner::User || (owner == Owner::Library && !best.line)) best.line = source.line;
     return owner != Owner::User;
   });
   if (!best.line) best.line = "a line of the backward pass";
@@ -114,8 +114,8 @@ engine::SourceLine find_source_line() {
 }  // namespace
 
 void install_interpreter(std::vector<std::string> internals, std::vector<std::string> libraries) {
-  codes().internals = std::move(internals);
-  codes().libraries = std::move(libraries);
+  code_objects().internals = std::move(internals);
+  code_objects().libraries = std::move(libraries);
   device::interpreter().find_source_line = find_source_line;
   engine::check_interrupt = [] {
     if (gettid() != getpid()) return;  // Python hands signals to its main thread alone.

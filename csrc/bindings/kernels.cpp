@@ -1,4 +1,4 @@
-// StableHLO that comes from Python: kernels from JAX, forms for lowerings to call, and saved programs.
+// StableHLO that comes from Python: kernels from JAX, kernels for lowerings to call, and saved programs.
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
@@ -37,7 +37,7 @@ void bind_kernels(py::module_& module) {
              torch::wrap_pybind_function_no_gil([](const std::string& text, const Described& inputs, size_t results) {
                engine::live_backend().replay(text, types_of(inputs), results);
              }));
-  module.def("set_writer", device::set_writer);
+  module.def("set_writer", device::set_kernel_builder);
   module.def("set_uses_kernels", [](bool uses) { ir::uses_kernels = uses; });
 }
 

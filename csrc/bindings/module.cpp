@@ -41,7 +41,7 @@ void drain() {
 }
 
 // Nobody can read what is still in flight, so it gets little time. If it needs more, the process must end without the
-// plugin's static destructors, which would pull the ground from under it.
+// plugin's static destructors, which would free what it still uses.
 void leave() {
   if (pjrt::in_forked_child()) return;
   std::packaged_task<void()> task(drain);

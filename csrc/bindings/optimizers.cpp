@@ -11,17 +11,17 @@ namespace {
 
 bool step_adam(const py::tuple& lists, const py::tuple& numbers, bool is_decoupled, bool maximizes) {
   bool is_plain = !at::impl::torch_function_mode_enabled();
-  const auto tensors = [&](size_t place) {
+  const auto tensors = [&](size_t index) {
     device::Adam::Tensors unpacked;
-    unpacked.reserve(py::len(lists[place]));
-    for (const py::handle item : lists[place]) {
+    unpacked.reserve(py::len(lists[index]));
+    for (const py::handle item : lists[index]) {
       is_plain = is_plain && THPVariable_CheckExact(item.ptr());
       if (is_plain) unpacked.push_back(THPVariable_Unpack(item.ptr()));
     }
     return unpacked;
   };
-  const auto number = [&](size_t place) {
-    const py::object item = numbers[place];
+  const auto number = [&](size_t index) {
+    const py::object item = numbers[index];
     is_plain = is_plain && (PyFloat_Check(item.ptr()) || PyLong_Check(item.ptr()));
     return is_plain ? item.cast<double>() : 0;
   };

@@ -1,5 +1,8 @@
 #include "distributed/channel.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "device/runtime/scope.h"
 #include "device/storage/access.h"
 #include "device/storage/memo.h"
@@ -104,7 +107,7 @@ const peers::Words& HostCollective::result() const {
 }
 
 Tensor Channel::record(Request& request, const Tensor& flat, Prim prim, Reduction reduction,
-                       const engine::Communicator& comm, Equip equip) {
+                       const engine::Communicator& comm, Configure configure) {
   static auto& memo = *new device::Memo<ir::FunctionPtr>(1 << 12);
   const ir::Type type{flat.scalar_type(), {flat.numel()}};
   const ir::Members members = comm.members();
@@ -116,13 +119,13 @@ Tensor Channel::record(Request& request, const Tensor& flat, Prim prim, Reductio
   });
   engine::Call call{.function = function, .inputs = {device::read(flat)}, .site = {request.op}};
 
-  const auto make = [=, weak = weak_from_this(), equip = std::move(equip), op = request.op, root = request.root,
+  const auto make = [=, weak = weak_from_this(), configure = std::move(configure), op = request.op, root = request.root,
                      line = device::user_line()] {
     const std::shared_ptr<Channel> channel = weak.lock();
     TORCH_CHECK_WITH(DistBackendError, channel, "this process group has been destroyed");
     expect_usable(*channel->comm_, op);
     Collective collective{.op = op, .type = type, .line = line, .correlation = engine::current_correlation()};
-    equip(*channel, collective);
+    configure(*channel, collective);
     collective.subject.add(key).add(root);
     collective.id = collective.comm->next_id();
     return std::make_shared<const Collective>(std::move(collective));
@@ -155,7 +158,7 @@ Tensor Channel::transfer(Request& request, const Tensor& flat, int sender, int r
   TORCH_CHECK_VALUE(other >= 0 && other < size() && other != rank(), request.op, "(): expected another rank below ",
                     size(), ", got ", other);
   if (flat.numel() == 0) return flat;
-  const auto equip = [=](Channel& channel, Collective& collective) {
+  const auto configure = [=](Channel& channel, Collective& collective) {
     collective.comm = channel.pair(sender, receiver, tag);
     collective.is_pairwise = true;
     collective.run_on_host = [=, gloo = channel.gloo_, bytes = collective.type.bytes()](const void* from, void* to) {
@@ -163,7 +166,7 @@ Tensor Channel::transfer(Request& request, const Tensor& flat, int sender, int r
       (sends ? gloo->send(data, other, 0) : gloo->recv(data, other, 0))->wait();
     };
   };
-  return record(request, flat, Prim::Permute, Reduction::None, *pair(sender, receiver, tag), equip);
+  return record(request, flat, Prim::Permute, Reduction::None, *pair(sender, receiver, tag), configure);
 }
 
 std::shared_ptr<engine::Communicator> Channel::pair(int sender, int receiver, int tag) {

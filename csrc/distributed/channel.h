@@ -52,11 +52,11 @@ class Channel : public std::enable_shared_from_this<Channel> {
   at::Tensor transfer(Request& request, const at::Tensor& flat, int sender, int receiver, int tag);
 
  private:
-  // Gives a collective its communicator and its host transport. It is kept by traces, so it must not hold either
-  // itself.
-  using Equip = std::function<void(Channel&, engine::Collective&)>;
+  // Gives a collective its communicator and its host transport. A traced graph keeps this function, and must not keep
+  // the group alive, so it gets both from the channel that it is called with.
+  using Configure = std::function<void(Channel&, engine::Collective&)>;
   at::Tensor record(Request& request, const at::Tensor& flat, ir::Prim prim, ir::Reduction reduction,
-                    const engine::Communicator& comm, Equip equip);
+                    const engine::Communicator& comm, Configure configure);
   std::shared_ptr<engine::Communicator> pair(int sender, int receiver, int tag);
 
   const std::shared_ptr<engine::Communicator> comm_;

@@ -1,5 +1,6 @@
 #include "distributed/collectives.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "device/storage/validity.h"
@@ -123,6 +124,7 @@ void Collectives::all_gather(const Tensor& output, const Tensor& x) {
 void Collectives::all_gather(const Tensors& outputs, const Tensor& x) {
   expect_one_each(outputs, x);
   expect_like(outputs[channel_.rank()], x, x.numel());
+  // There is no root, so its field carries a checksum of the sizes, which the ranks must agree on.
   request_.root = 0;
   for (const Tensor& output : outputs) request_.root = request_.root % (1L << 40) * 31 + output.numel();
   from_rows(outputs, channel_.issue(request_, Prim::AllGather, in_rows({x}, longest(outputs))));

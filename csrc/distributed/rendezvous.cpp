@@ -2,6 +2,7 @@
 
 #include <c10/util/env.h>
 
+#include <algorithm>
 #include <numeric>
 #include <sstream>
 

@@ -1,5 +1,7 @@
 #include "distributed/work.h"
 
+#include <algorithm>
+
 #include "engine/base/settings.h"
 #include "engine/calls/trace.h"
 #include "engine/engine.h"

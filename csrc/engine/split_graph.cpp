@@ -13,33 +13,39 @@
 namespace torchtpu::engine {
 namespace {
 
-using Set = std::valarray<bool>;  // Of a graph's collectives.
-using Places = ska::flat_hash_map<const Array*, size_t>;
+using CollectiveSet = std::valarray<bool>;  // One flag for each collective of the graph.
+using Indices = ska::flat_hash_map<const Array*, size_t>;
 
-bool is_within(const Set& part, const Set& whole) { return !Set(part && !whole).max(); }
+bool is_subset(const CollectiveSet& part, const CollectiveSet& whole) { return !CollectiveSet(part && !whole).max(); }
 
-// Gives the first call of each piece, and then the number of calls.
+// Gives the index of each piece's first call, and then the number of calls.
 //
-// A piece's results wait for all that any of its calls waits for. So calls are merged only if that makes no collective
-// and no output wait for a collective that it does not need: another rank may issue that one later.
-std::vector<size_t> divide(const Calls& calls, const std::vector<bool>& is_collective, const ArrayList& outputs) {
+// A piece runs as a whole, so each of its results waits for every collective that any of its calls depends on. Merging
+// too much can therefore deadlock: another rank may issue collective B only after A has ended, so our input to A must
+// not wait for B. Neighbouring calls are merged only if no collective and no output of the graph then waits for a
+// collective that it does not need.
+std::vector<size_t> find_piece_starts(const Calls& calls, const std::vector<bool>& is_collective,
+                                      const ArrayList& outputs) {
   const auto count = static_cast<size_t>(std::ranges::count(is_collective, true));
-  Places makers;
+  Indices producers;
   std::vector<std::vector<size_t>> sources(calls.size());
-  std::vector<Set> needs(calls.size(), Set(false, count));
+  // Forwards: the collectives that each call depends on, itself included.
+  std::vector<CollectiveSet> needs(calls.size(), CollectiveSet(false, count));
   for (size_t i = 0, next = 0; i < calls.size(); ++i) {
     for (const ArrayPtr& input : calls[i].inputs) {
-      if (const auto maker = makers.find(input.get()); maker != makers.end()) sources[i].push_back(maker->second);
+      if (const auto producer = producers.find(input.get()); producer != producers.end())
+        sources[i].push_back(producer->second);
     }
     for (const size_t source : sources[i]) needs[i] |= needs[source];
     if (is_collective[i]) needs[i][next++] = true;
-    for (const ArrayPtr& output : calls[i].outputs) makers[output.get()] = i;
+    for (const ArrayPtr& output : calls[i].outputs) producers[output.get()] = i;
   }
 
-  std::vector<Set> may_wait_for(calls.size(), Set(true, count));
+  // Backwards: those that a call can wait for at no harm, since each output and collective that uses it needs them.
+  std::vector<CollectiveSet> may_wait_for(calls.size(), CollectiveSet(true, count));
   for (const ArrayPtr& output : outputs) {
-    if (const auto maker = makers.find(output.get()); maker != makers.end()) {
-      may_wait_for[maker->second] = needs[maker->second];
+    if (const auto producer = producers.find(output.get()); producer != producers.end()) {
+      may_wait_for[producer->second] = needs[producer->second];
     }
   }
   for (size_t i = calls.size(); i-- > 0;) {
@@ -47,27 +53,28 @@ std::vector<size_t> divide(const Calls& calls, const std::vector<bool>& is_colle
     for (const size_t source : sources[i]) may_wait_for[source] &= may_wait_for[i];
   }
 
-  std::vector<size_t> firsts;
+  // Forwards again: a piece grows while all that it waits for is harmless to each of its calls.
+  std::vector<size_t> starts;
   std::vector<size_t> piece_of;
-  std::vector<Set> awaited;  // By each piece.
-  Set allowed;
+  std::vector<CollectiveSet> awaited;  // By each piece.
+  CollectiveSet allowed;               // For the latest piece.
   const auto recomputes = [&](size_t i) { return calls[i].phase == Phase::Recompute; };
   for (size_t i = 0; i < calls.size(); ++i) {
-    Set own = needs[i];
+    CollectiveSet own = needs[i];
     for (const size_t source : sources[i]) own |= awaited[piece_of[source]];
-    const bool is_alike = i > 0 && !is_collective[i] && !is_collective[i - 1] && recomputes(i) == recomputes(i - 1);
-    if (is_alike && is_within(awaited.back() || own, allowed && may_wait_for[i])) {
+    const bool can_merge = i > 0 && !is_collective[i] && !is_collective[i - 1] && recomputes(i) == recomputes(i - 1);
+    if (can_merge && is_subset(awaited.back() || own, allowed && may_wait_for[i])) {
       awaited.back() |= own;
       allowed &= may_wait_for[i];
     } else {
-      firsts.push_back(i);
+      starts.push_back(i);
       awaited.push_back(std::move(own));
       allowed = may_wait_for[i];
     }
-    piece_of.push_back(firsts.size() - 1);
+    piece_of.push_back(starts.size() - 1);
   }
-  firsts.push_back(calls.size());
-  return firsts;
+  starts.push_back(calls.size());
+  return starts;
 }
 
 ir::FunctionPtr merge(std::span<const Call> calls, const std::vector<Array*>& inputs,
@@ -89,7 +96,7 @@ ir::FunctionPtr merge(std::span<const Call> calls, const std::vector<Array*>& in
                        Dataflow::of(calls, owned(inputs), owned(outputs)));
 }
 
-// Gives the numbers that the caller passes as arrays.
+// A Function that gives its scalar arguments as arrays, for the later pieces to read.
 ir::FunctionPtr from_scalar_args(const ArrayList& scalars) {
   return ir::make_function({}, [&](const ir::Values& /*none*/) {
     ir::Values scalar_args;
@@ -105,12 +112,12 @@ SplitGraph::SplitGraph(const Trace& trace, const ArrayList& inputs, const ArrayL
                        const ArrayList& scalars) {
   const Calls& calls = trace.calls();
   const std::map<size_t, CollectiveFactory>& factories = trace.collectives();
-  Places numbers;
+  Indices numbers;
   for (const ArrayPtr& input : inputs) numbers.emplace(input.get(), numbers.size());
   for (const ArrayPtr& scalar : scalars) numbers.emplace(scalar.get(), numbers.size());
   if (!scalars.empty()) pieces_.emplace_back(from_scalar_args(scalars)).scalars.resize(scalars.size());
 
-  Places last_reads;
+  Indices last_reads;
   std::vector<bool> is_collective;
   for (size_t i = 0; i < calls.size(); ++i) {
     for (const ArrayPtr& input : calls[i].inputs) last_reads[input.get()] = i;
@@ -118,11 +125,12 @@ SplitGraph::SplitGraph(const Trace& trace, const ArrayList& inputs, const ArrayL
   }
   for (const ArrayPtr& output : outputs) last_reads[output.get()] = calls.size();
 
-  const std::vector<size_t> firsts = divide(calls, is_collective, outputs);
-  for (size_t k = 0; k + 1 < firsts.size(); ++k) {
-    const std::span part(calls.data() + firsts[k], calls.data() + firsts[k + 1]);
-    const bool communicates = is_collective[firsts[k]];
+  const std::vector<size_t> starts = find_piece_starts(calls, is_collective, outputs);
+  for (size_t k = 0; k + 1 < starts.size(); ++k) {
+    const std::span part(calls.data() + starts[k], calls.data() + starts[k + 1]);
+    const bool communicates = is_collective[starts[k]];
     Piece piece{.function = part[0].function, .recomputes = part[0].phase == Phase::Recompute};
+    // A piece's inputs are the arrays that have a number by now. Its results are those that are read after it.
     std::vector<Array*> read;
     std::vector<Array*> given;
     ska::flat_hash_set<const Array*> seen;
@@ -131,7 +139,7 @@ SplitGraph::SplitGraph(const Trace& trace, const ArrayList& inputs, const ArrayL
         if (numbers.count(input.get()) && seen.insert(input.get()).second) read.push_back(input.get());
       }
       for (const ArrayPtr& output : call.outputs) {
-        if (communicates || last_reads[output.get()] >= firsts[k + 1]) given.push_back(output.get());
+        if (communicates || last_reads[output.get()] >= starts[k + 1]) given.push_back(output.get());
       }
       for (size_t i = 0; i < call.scalars.size(); ++i) {
         piece.scalars.push_back(call.function->scalar_args()[i].is_random ? std::nullopt
@@ -141,7 +149,7 @@ SplitGraph::SplitGraph(const Trace& trace, const ArrayList& inputs, const ArrayL
     for (const Array* input : read) piece.inputs.push_back(numbers.at(input));
     for (const Array* output : given) numbers.emplace(output, numbers.size());
     if (communicates) {
-      piece.factory = factories.at(firsts[k]);
+      piece.factory = factories.at(starts[k]);
       piece.site = part[0].site;
     } else {
       piece.function = merge(part, read, given);

@@ -5,9 +5,11 @@
 
 namespace torchtpu::engine {
 
-// The gate can take a segment apart only between calls, so a collective never shares a Function with other work.
-// Scalars stay data, as in eager mode: they can be a rank's own numbers, and ranks share a launch only if their calls
-// are equal.
+// If the ranks differ, the gate must launch each collective alone, and it can split a segment only between calls. So a
+// graph with collectives cannot be one Function. It is kept as pieces, each of which is recorded as one call.
+//
+// Scalar arguments stay data, as in eager mode. They can differ from rank to rank, and as constants they would make the
+// ranks' Functions differ, which then could not share a launch.
 class SplitGraph {
  public:
   // The other arguments are those of `Trace::finish`.
@@ -24,7 +26,7 @@ class SplitGraph {
   struct Piece {
     ir::FunctionPtr function;
     std::vector<size_t> inputs{};
-    std::vector<std::optional<uint64_t>> scalars{};  // An empty one is the next of the caller's.
+    std::vector<std::optional<uint64_t>> scalars{};  // An empty one takes the next scalar of the whole call.
     bool recomputes = false;
     CollectiveFactory factory{};  // Empty unless it is a collective.
     CallSite site{};

@@ -26,7 +26,7 @@ constexpr std::string_view kHostTransportCall = "torchtpu_collective";
 struct Node {
   Prim prim{};
   c10::SmallVector<Id, 3> operands{};
-  DType dtype = DType::Undefined;  // The result's element type, where the operands do not settle it.
+  DType dtype = DType::Undefined;  // The result's element type, where the operands do not determine it.
   std::vector<Dims> attrs{};       // Structure: dimension numbers, windows, bit patterns.
   std::vector<Dims> sizes{};       // Numbers that follow the inputs' sizes: shapes, bounds, paddings.
   std::string text{};
@@ -54,7 +54,7 @@ struct Check {
 
 class Function {
  public:
-  // Drops the nodes that no result, check or collective needs. Inputs and scalar arguments keep their places.
+  // Drops the nodes that no result, check or collective needs. Inputs and scalar arguments keep their indices.
   Function(std::vector<Node> nodes, std::vector<Id> results, std::vector<Type> inputs,
            std::vector<ScalarArg> scalar_args);
 

@@ -14,7 +14,7 @@ struct Hash {
   uint64_t low = 0x243f6a8885a308d3;
   uint64_t high = 0x13198a2e03707344;
 
-  // Two Feistel rounds: for a given word the step is a bijection, so no input makes it forget what came before.
+  // Two Feistel rounds: for a given word this is a bijection, so no input makes it forget what came before.
   template <class T>
     requires std::is_integral_v<T> || std::is_enum_v<T>
   Hash& add(T word) {

@@ -1,7 +1,5 @@
 #include "ir/ops.h"
 
-#include <algorithm>
-
 #include "ir/literal.h"
 
 namespace torchtpu::ir {

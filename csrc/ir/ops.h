@@ -68,7 +68,7 @@ Value concatenate(const Values& parts, int64_t dim);
 // the index array without that last dimension, followed by the operand's dimensions that are not named here.
 struct Addressing {
   Dims indexed;        // The operand's dimensions that the coordinates run along.
-  Dims batch{};        // The operand's dimensions that are walked in step with...
+  Dims batch{};        // The operand's dimensions that are walked together with...
   Dims index_batch{};  // ...these of the index array.
 };
 
@@ -115,8 +115,8 @@ Values barrier(const Values& xs);
 Values custom_call(std::string_view target, const Values& operands, std::vector<Type> results,
                    std::string_view config = "");
 
-// A call that passes do not look into. `text` is private MLIR functions with names of their own, the entry first.
-// If there is a `portable` form, the text is for a TPU alone, and may be empty.
+// A call that passes do not look into. `text` is private MLIR functions with names of their own, the entry first. If
+// there is a `portable` Function, the text is for a TPU alone, and may be empty.
 Values kernel(const Values& operands, std::vector<Type> results, std::string text, const FunctionPtr& portable = {});
 
 }  // namespace torchtpu::ir

@@ -1,7 +1,5 @@
 #include "ir/unflatten.h"
 
-#include <algorithm>
-
 #include "ir/ops.h"
 
 namespace torchtpu::ir {

@@ -116,10 +116,10 @@ Value positions(const Dims& shape, int64_t dim) { return iota({index_type(shape[
 Value positions(int64_t count) { return positions({count}, 0); }
 
 Value plane_positions(const Dims& shape, const Dims& dims) {
-  Value place = positions(shape, dims[0]);
+  Value position = positions(shape, dims[0]);
   for (size_t i = 1; i < dims.size(); ++i)
-    place = place * size(shape[dims[i]], place.dtype()) + positions(shape, dims[i]);
-  return place;
+    position = position * size(shape[dims[i]], position.dtype()) + positions(shape, dims[i]);
+  return position;
 }
 
 Value take_along(Value x, int64_t dim, Value index) { return gather(x, unsqueeze(index, -1), along(dim, x.rank())); }

@@ -111,7 +111,7 @@ class Random {
   explicit Random(std::pair<Value, Value> state) : seed_(state.first), offset_(state.second) {}
 
   // Has the next draws give only these elements of a larger one, by their row-major numbers.
-  void restrict_to(Value places) { places_ = places; }
+  void restrict_to(Value indices) { indices_ = indices; }
 
   Value bits(const Type& type);
   Value uniform(const Type& type);  // In [0, 1), with as many random bits as the type's precision.
@@ -124,7 +124,7 @@ class Random {
  private:
   Value seed_;
   Value offset_;
-  Value places_;
+  Value indices_;
   uint64_t draws_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// One run of a lowering: its operands, known by their metadata alone, and the Function that it builds from them.
+// One call of a lowering: its operands, known by their metadata alone, and the Function that it builds from them.
 #pragma once
 
 #include <c10/core/Scalar.h>

@@ -27,8 +27,8 @@ const std::deque<Rule>& rules() {
   return complete;
 }
 
-Writer& writer() {
-  static auto& instance = *new Writer;
+KernelBuilder& kernel_builder() {
+  static auto& instance = *new KernelBuilder;
   return instance;
 }
 

@@ -21,7 +21,7 @@ struct Numbers : Tensors {};
 
 struct Rule {
   // Names, apart by spaces. "add" stands for each overload with as many arguments as the lowering has parameters;
-  // "sum.default" and "sum.dim_IntList" stand for one. The in-place and out= forms follow by themselves.
+  // "sum.default" and "sum.dim_IntList" stand for one. The in-place and out= variants follow by themselves.
   std::string ops;
   std::string schema;  // For an op of our own, in the namespace "torchtpu".
   std::vector<bool> is_operand;
@@ -110,10 +110,10 @@ Rule& own_op(const std::string& schema, Lowering lowering) {
   return rule;
 }
 
-// Gives the Function of a form that is written in terms of ATen ops, by its name, its numbers and its operands' types.
-using Writer =
+// Gives the Function of a kernel that is written in Python, by its name, its constants and its operands' types.
+using KernelBuilder =
     std::function<ir::FunctionPtr(const std::string&, const std::vector<double>&, const std::vector<ir::Type>&)>;
-Writer& writer();
+KernelBuilder& kernel_builder();
 
 // Each file registers its lowerings in the function that it gives to one Family. They run at the device's first use.
 struct Family {

@@ -69,7 +69,7 @@ Dims TensorMeta::same_format(const Dims& shape) const {
 }
 
 Dims TensorMeta::dense_strides() const {
-  // An expanded dimension says nothing about order, so it keeps its place.
+  // An expanded dimension says nothing about order, so it keeps its position.
   Dims order = ir::range(std::ssize(sizes));
   Dims placed = memory_order();
   placed.erase(std::remove_if(placed.begin(), placed.end(), [&](int64_t dim) { return strides[dim] == 0; }),

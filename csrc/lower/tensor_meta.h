@@ -25,7 +25,7 @@ struct TensorMeta {
   // The dimensions, outermost in memory first.
   ir::Dims memory_order() const;
 
-  // Whether both put the same elements in the same places. The stride of a dimension of size 1 does not matter.
+  // Whether both put the same elements at the same offsets. The stride of a dimension of size 1 does not matter.
   bool matches(const TensorMeta& other) const;
   bool is_row_major() const;
 

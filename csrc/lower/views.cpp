@@ -17,7 +17,7 @@ Value flat(Value x) { return reshape(x, {x.numel()}); }
 // Row-major `x` with a last dimension of `group` elements. Elements that fill no group are dropped.
 Value grouped(Value x, int64_t group) {
   if (x.rank() > 0 && x.size(-1) == group) return x;
-  // A TPU would pad each of the many short rows of the flat form to a whole tile.
+  // A TPU would pad each of the many short rows of the flattened array to a whole tile.
   if (x.rank() > 0 && x.size(-1) % group == 0) {
     return reshape(x, join(take(x.shape(), range(x.rank() - 1)), {x.size(-1) / group, group}));
   }
@@ -71,7 +71,7 @@ ViewPlan::ViewPlan(const TensorMeta& base, const TensorMeta& view, int64_t offse
   }
   if (fit(take(view.sizes, moving_), take(view.strides, moving_))) return;
 
-  // A dense array at an odd place in a flat buffer fits only as one long dimension.
+  // A dense array at an odd offset in a flat buffer fits only as one long dimension.
   Dims counts;
   Dims strides;
   for (const int64_t dim : moving_) {

@@ -18,8 +18,9 @@ class ViewPlan {
   // The values of the Functions' scalar arguments.
   c10::SmallVector<uint64_t, 2> offsets() const;
 
-  ir::FunctionPtr read() const;   // base -> view
-  ir::FunctionPtr write() const;  // (base, view) -> base, in the metadata that `written` gives
+  ir::FunctionPtr read() const;  // base -> view
+  // with the metadata that
+  ir::FunctionPtr write() const;
   TensorMeta written() const;
 
  private:

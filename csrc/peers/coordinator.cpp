@@ -6,34 +6,39 @@ namespace torchtpu::peers {
 namespace {
 
 constexpr std::chrono::milliseconds kTick{100};
-constexpr std::chrono::seconds kLongestFarewell{5};
+// How long a closing coordinator keeps trying to send its last messages.
+constexpr std::chrono::seconds kLongestShutdown{5};
 
-// A clock's low bits are the rank, so no two are equal.
+// A timestamp's low bits are the rank, so no two are equal.
 constexpr int kRankBits = 24;
 
-// In both passes the first word is a veto. In the first, each word of two hashes follows with its complement, so that
-// the maximum shows whether all were equal. In the second, the clock follows, and then the terms if they differ.
+// Where each field lies among the words of a pass:
+// - first pass: veto, hash of the subject (4 words), hash of the terms (4 words), bucket;
+// - second pass: veto, timestamp, and the terms themselves if their hashes differed.
+//
+// A reduction gives only maxima, so each word of a hash is followed by its complement. The maximum of the complements
+// is the complement of the minimum, and all ranks are equal if the maximum and the minimum are.
 constexpr size_t kVeto = 0;
 constexpr size_t kSubject = 1;
 constexpr size_t kTerms = 5;
-constexpr size_t kWish = 9;
+constexpr size_t kBucket = 9;
 constexpr size_t kClock = 1;
 
-// The topics below it are those of the two passes. The rounds of a poll follow.
-constexpr uint64_t kFirstPoll = 4;
+// Topics 0 to 3 are the two passes of fused proposals and of all others. The rounds of an exchange follow.
+constexpr uint64_t kFirstExchange = 4;
 
 uint64_t topic(Proposal::Kind kind, bool is_second_pass) {
   return (kind == Proposal::Kind::Fused ? 0 : 2) + is_second_pass;
 }
 
-Words opening(const Proposal& proposal, bool veto) {
+Words first_pass_words(const Proposal& proposal, bool veto) {
   ir::Hash terms;
   for (const uint64_t word : proposal.terms) terms.add(word);
   Words words{veto};
   for (const uint64_t word : {proposal.subject.low, proposal.subject.high, terms.low, terms.high}) {
     words.insert(words.end(), {word, ~word});
   }
-  words.push_back(proposal.wish);
+  words.push_back(proposal.bucket);
   return words;
 }
 
@@ -55,12 +60,12 @@ Coordinator::~Coordinator() {
 
 void Coordinator::serve() {
   std::unique_lock lock(mutex_);
-  Clock::time_point looked = Clock::now();
-  while (!closed_at_ || (mailbox_.has_unsent() && Clock::now() - *closed_at_ < kLongestFarewell)) {
+  Clock::time_point checked_at = Clock::now();
+  while (!closed_at_ || (mailbox_.has_unsent() && Clock::now() - *closed_at_ < kLongestShutdown)) {
     for (const Words& message : mailbox_.receive(lock, kTick)) reducer_.receive(message);
-    if (Clock::now() - looked < kTick) continue;
-    reducer_.notice_losses();
-    looked = Clock::now();
+    if (Clock::now() - checked_at < kTick) continue;
+    reducer_.check_for_lost_ranks();
+    checked_at = Clock::now();
   }
 }
 
@@ -78,69 +83,72 @@ std::optional<int64_t> Coordinator::device_of(int rank) {
 
 TicketPtr Coordinator::propose(Proposal proposal) {
   const auto ticket = std::make_shared<Ticket>(std::move(proposal));
-  Words words = opening(ticket->proposal, /*veto=*/false);
+  Words words = first_pass_words(ticket->proposal, /*veto=*/false);
   const std::scoped_lock lock(mutex_);
-  join_first(ticket, std::move(words));
+  join_first_pass(ticket, std::move(words));
   return ticket;
 }
 
+// All ones, in a word and in its complement, can never pass for equal hashes.
 void Coordinator::decline(const CollectiveId& id) {
   const std::scoped_lock lock(mutex_);
-  reducer_.join(id, topic(Proposal::Kind::Fused, false), Words(kWish, ~uint64_t{0}), nullptr);
+  reducer_.join(id, topic(Proposal::Kind::Fused, false), Words(kBucket, ~uint64_t{0}), nullptr);
 }
 
-// The words of one group go on to the next. The groups are the axes of a grid, so all ranks learn of all.
-void Coordinator::join_first(const TicketPtr& ticket, Words words) {
-  const size_t id = ticket->joined++;
-  const auto done = [this, ticket, id](const Words& merged, std::optional<int> lost) {
+// Reduces in one group after another, and brings each result to the next. The groups are the axes of a grid of ranks,
+// so after the last every rank has heard from every other.
+void Coordinator::join_first_pass(const TicketPtr& ticket, Words words) {
+  const size_t group = ticket->joined++;
+  const auto done = [this, ticket, group](const Words& merged, std::optional<int> lost) {
     if (lost) return end(ticket, Outcome::Lost, *lost);
-    if (ticket->decision.outcome == Outcome::Open) ticket->proposal.wish = merged[kWish];
+    if (ticket->decision.outcome == Outcome::Open) ticket->proposal.bucket = merged[kBucket];
     if (!all_equal(merged, kSubject)) return end(ticket, Outcome::Differs);
-    ticket->owed.push_back(id);
+    ticket->owed.push_back(group);
     if (merged[kVeto] || ticket->decision.outcome != Outcome::Open) return end(ticket, Outcome::Withdrawn);
-    if (ticket->joined < ticket->proposal.ids.size()) return join_first(ticket, merged);
+    if (ticket->joined < ticket->proposal.ids.size()) return join_first_pass(ticket, merged);
 
     ticket->clock = ++clock_ << kRankBits | rank_;
     if (ticket->proposal.kind != Proposal::Kind::Host) order_[ticket->clock] = ticket.get();
     Words next{false, ticket->clock};
     if (!all_equal(merged, kTerms))
       next.insert(next.end(), ticket->proposal.terms.begin(), ticket->proposal.terms.end());
-    join_second(ticket, std::move(next));
+    join_second_pass(ticket, std::move(next));
   };
-  reducer_.join(ticket->proposal.ids[id], topic(ticket->proposal.kind, false), std::move(words), done);
+  reducer_.join(ticket->proposal.ids[group], topic(ticket->proposal.kind, false), std::move(words), done);
 }
 
-void Coordinator::join_second(const TicketPtr& ticket, Words words) {
-  const size_t id = ticket->owed.back();
+void Coordinator::join_second_pass(const TicketPtr& ticket, Words words) {
+  const size_t group = ticket->owed.back();
   ticket->owed.pop_back();
   const auto done = [this, ticket](const Words& merged, std::optional<int> lost) {
     if (lost) return end(ticket, Outcome::Lost, *lost);
     if (merged[kVeto] || ticket->decision.outcome != Outcome::Open) return end(ticket, Outcome::Withdrawn);
-    if (!ticket->owed.empty()) return join_second(ticket, merged);
+    if (!ticket->owed.empty()) return join_second_pass(ticket, merged);
 
     if (order_.erase(ticket->clock)) order_[merged[kClock]] = ticket.get();
     ticket->clock = merged[kClock];
     clock_ = std::max(clock_, ticket->clock >> kRankBits);
     if (merged.size() > kClock + 1) ticket->proposal.terms.assign(merged.begin() + kClock + 1, merged.end());
     ticket->decision.outcome = Outcome::Agreed;
-    announce();
+    notify();
   };
-  reducer_.join(ticket->proposal.ids[id], topic(ticket->proposal.kind, true), std::move(words), done);
+  reducer_.join(ticket->proposal.ids[group], topic(ticket->proposal.kind, true), std::move(words), done);
 }
 
-// Brings a veto to each reduction at which others may wait for this ticket.
-void Coordinator::end(const TicketPtr& ticket, Outcome outcome, int lost) {
-  if (ticket->decision.outcome == Outcome::Open) ticket->decision = {outcome, lost};
+// Ends a proposal that was not agreed. Other ranks may wait for it at the reductions that we have yet to join, so we
+// join each of those with a veto.
+void Coordinator::end(const TicketPtr& ticket, Outcome outcome, int lost_rank) {
+  if (ticket->decision.outcome == Outcome::Open) ticket->decision = {outcome, lost_rank};
   order_.erase(std::exchange(ticket->clock, 0));
   const Proposal& proposal = ticket->proposal;
-  while (ticket->joined < proposal.ids.size()) join_first(ticket, opening(proposal, /*veto=*/true));
-  for (const size_t id : std::exchange(ticket->owed, {})) {
-    reducer_.join(proposal.ids[id], topic(proposal.kind, true), {true}, nullptr);
+  while (ticket->joined < proposal.ids.size()) join_first_pass(ticket, first_pass_words(proposal, /*veto=*/true));
+  for (const size_t group : std::exchange(ticket->owed, {})) {
+    reducer_.join(proposal.ids[group], topic(proposal.kind, true), {true}, nullptr);
   }
-  announce();
+  notify();
 }
 
-void Coordinator::announce() {
+void Coordinator::notify() {
   changed_.notify_all();
   on_change_();
 }
@@ -168,33 +176,34 @@ bool Coordinator::withdraw(const TicketPtr& ticket, bool by_force) {
 void Coordinator::release(const Ticket& ticket) {
   const std::scoped_lock lock(mutex_);
   order_.erase(ticket.clock);
-  announce();
+  notify();
 }
 
-std::shared_ptr<const Poll> Coordinator::poll(std::vector<CollectiveId> ids, uint64_t round, Words words) {
-  const auto poll = std::make_shared<Poll>(std::move(ids), round, std::move(words));
+std::shared_ptr<const Exchange> Coordinator::start_exchange(std::vector<CollectiveId> ids, uint64_t round,
+                                                            Words words) {
+  const auto exchange = std::make_shared<Exchange>(std::move(ids), round, std::move(words));
   const std::scoped_lock lock(mutex_);
-  join_poll(poll, 0);
-  return poll;
+  join_exchange(exchange, 0);
+  return exchange;
 }
 
-// One more word tells the next group of a loss.
-void Coordinator::join_poll(const std::shared_ptr<Poll>& poll, size_t id) {
-  Words words{poll->lost ? static_cast<uint64_t>(*poll->lost) + 1 : 0};
-  words.insert(words.end(), poll->words.begin(), poll->words.end());
-  const auto done = [this, poll, id](const Words& merged, std::optional<int> lost) {
-    poll->words.assign(merged.begin() + 1, merged.end());
-    poll->lost = merged[0] ? static_cast<int>(merged[0] - 1) : lost;
-    if (id + 1 < poll->ids.size()) return join_poll(poll, id + 1);
-    poll->has_ended = true;
-    announce();
+// Goes from group to group as the first pass does. A leading word carries a lost rank, plus one, to the next group.
+void Coordinator::join_exchange(const std::shared_ptr<Exchange>& exchange, size_t group) {
+  Words words{exchange->lost ? static_cast<uint64_t>(*exchange->lost) + 1 : 0};
+  words.insert(words.end(), exchange->words.begin(), exchange->words.end());
+  const auto done = [this, exchange, group](const Words& merged, std::optional<int> lost) {
+    exchange->words.assign(merged.begin() + 1, merged.end());
+    exchange->lost = merged[0] ? static_cast<int>(merged[0] - 1) : lost;
+    if (group + 1 < exchange->ids.size()) return join_exchange(exchange, group + 1);
+    exchange->has_ended = true;
+    notify();
   };
-  reducer_.join(poll->ids[id], kFirstPoll + poll->round, std::move(words), done);
+  reducer_.join(exchange->ids[group], kFirstExchange + exchange->round, std::move(words), done);
 }
 
-bool Coordinator::wait(const Poll& poll, Clock::time_point deadline) {
+bool Coordinator::wait(const Exchange& exchange, Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_until(lock, deadline, [&] { return poll.has_ended; });
+  return changed_.wait_until(lock, deadline, [&] { return exchange.has_ended; });
 }
 
 std::optional<Clock::time_point> Coordinator::awaited_since(const CollectiveId& id) {

@@ -1,9 +1,14 @@
-// Has ranks agree on each launch that links them, and on one order for all such launches.
+// Has the ranks of a clique agree on each program that they launch together, and on one order for all such launches.
 //
-// A ticket passes through its groups twice. The first pass finds out whether all have proposed the same. It binds
-// nobody, can take as long as a rank likes, and many can be under way. The second needs only the coordinators' threads,
-// so it ends promptly. It counts the last votes, merges the terms and takes the greatest of the ranks' clocks. Launches
-// go in the order of those clocks (Skeen's algorithm), so no two ranks start two programs in opposite orders.
+// Ranks that launch different programs, or two programs in opposite orders, hang. So each rank first proposes its
+// launch, and the proposal goes through two passes. A pass is one max-reduction (max_reducer.h) in each process group
+// that the program uses.
+// 1. The first pass finds out whether all have proposed the same. It lasts until the slowest rank proposes, and commits
+//    nobody: a rank may withdraw, and may have many proposals open.
+// 2. The second pass commits. It needs only the coordinators' own threads, so it ends promptly. It gathers late
+//    withdrawals, merges the terms, and takes the greatest of the ranks' logical clocks as the launch's timestamp.
+//
+// Launches go in the order of their timestamps (Skeen's total-order multicast), which is the same on every rank.
 #pragma once
 
 #include <condition_variable>
@@ -16,36 +21,39 @@ namespace torchtpu::peers {
 
 struct Proposal {
   enum class Kind : uint8_t {
-    Fused,  // A program with other work in it. It is no error if the ranks differ.
-    Alone,  // One collective, as a program.
+    Fused,  // Collectives with other work. If the ranks differ, they split it and propose the pieces.
+    Alone,  // One collective as a program. If the ranks differ, that is an error.
     Host,   // One collective that needs no launch.
   } kind;
-  std::vector<CollectiveId> ids;  // The first of each group that it uses.
-  ir::Hash subject;               // What must be equal.
-  Words terms{};                  // What may differ. The outcome is the elementwise maximum.
-  uint64_t wish = 0;  // Becomes the maximum even if the subjects differ, so that the next proposals may not.
+  std::vector<CollectiveId> ids;  // The program's first collective in each process group that it uses.
+  ir::Hash subject;               // A hash of all that must be equal on every rank.
+  Words terms{};                  // Numbers that may differ. Each rank gets their elementwise maximum.
+  // The size that this rank pads to, or 0. Each rank learns the maximum even if the subjects differ, so that all can
+  // pad alike from then on.
+  uint64_t bucket = 0;
 };
 
 enum class Outcome : uint8_t { Open, Agreed, Differs, Withdrawn, Lost };
 
 struct Decision {
   Outcome outcome = Outcome::Open;
-  int lost = -1;
+  int lost = -1;        // The rank that has gone, if the outcome is Lost.
   bool is_due = false;  // Agreed, and every earlier launch has been released.
 };
 
-// Its fields are the coordinator's.
+// A proposal on its way to a decision. Only the coordinator may touch its fields while the decision is open.
 struct Ticket {
   Proposal proposal;  // Once agreed, with the merged terms.
   Decision decision{};
-  size_t joined = 0;           // Collective ids whose first reduction we have joined.
-  std::vector<size_t> owed{};  // Collective ids whose members will all come to the second.
-  uint64_t clock = 0;          // Not 0 from the second pass on.
+  size_t joined = 0;           // How many of the proposal's groups we have joined the first pass in.
+  std::vector<size_t> owed{};  // The groups whose members expect us in the second pass, as indices of `ids`.
+  uint64_t clock = 0;          // Its timestamp, which is 0 before the second pass.
 };
 using TicketPtr = std::shared_ptr<Ticket>;
 
-// The elementwise maximum of all ranks' words. Its fields are the coordinator's until it has ended.
-struct Poll {
+// A max-reduction among the ranks of a launch, outside any proposal. Only the coordinator may touch its fields until it
+// has ended. Then `words` is the elementwise maximum of all ranks' words.
+struct Exchange {
   std::vector<CollectiveId> ids;
   uint64_t round = 0;
   Words words;
@@ -64,39 +72,42 @@ class Coordinator {
 
   int rank() const { return rank_; }
   const Address& address() const { return mailbox_.address(); }
+  // Says where another rank listens, and the PJRT id of its device.
   void introduce(int rank, Address address, int64_t device);
   std::optional<int64_t> device_of(int rank);
 
   TicketPtr propose(Proposal proposal);
 
-  // Tells those who propose a fused program that begins at `id` that we will not.
+  // Says that this rank will propose no fused program that begins at `id`. Ranks that do then get Differs, and need not
+  // wait for a timeout.
   void decline(const CollectiveId& id);
 
   Decision decision(const Ticket& ticket);
   Decision wait(const Ticket& ticket, Clock::time_point deadline);
 
-  // Gives false if it is too late. With `by_force` it never is, but the other ranks may go on without us.
+  // Gives false if it is too late, which it is from the second pass on. With `by_force` only an agreed proposal cannot
+  // be withdrawn, but the other ranks may then launch without us.
   bool withdraw(const TicketPtr& ticket, bool by_force = false);
 
-  // Lets the next launch be due.
+  // Says that an agreed launch has taken its turn, so that the next in the order becomes due.
   void release(const Ticket& ticket);
 
-  // Among the ranks of a launch, given the collective ids of its proposal. Each `round` is a poll of its own.
-  std::shared_ptr<const Poll> poll(std::vector<CollectiveId> ids, uint64_t round, Words words);
+  // `ids` are those of the launch's proposal. Each `round` is an exchange of its own.
+  std::shared_ptr<const Exchange> start_exchange(std::vector<CollectiveId> ids, uint64_t round, Words words);
 
-  // Whether `poll` has ended by `deadline`.
-  bool wait(const Poll& poll, Clock::time_point deadline);
+  // Whether `exchange` has ended by `deadline`.
+  bool wait(const Exchange& exchange, Clock::time_point deadline);
 
-  // Since when another rank has waited for us at `id`.
+  // When another rank proposed a launch that begins at `id`, if one has and we have not.
   std::optional<Clock::time_point> awaited_since(const CollectiveId& id);
 
  private:
   void serve();
-  void join_first(const TicketPtr& ticket, Words words);
-  void join_second(const TicketPtr& ticket, Words words);
-  void join_poll(const std::shared_ptr<Poll>& poll, size_t id);
-  void end(const TicketPtr& ticket, Outcome outcome, int lost = -1);
-  void announce();
+  void join_first_pass(const TicketPtr& ticket, Words words);
+  void join_second_pass(const TicketPtr& ticket, Words words);
+  void join_exchange(const std::shared_ptr<Exchange>& exchange, size_t group);
+  void end(const TicketPtr& ticket, Outcome outcome, int lost_rank = -1);
+  void notify();
 
   const int rank_;
   const std::function<void()> on_change_;
@@ -105,7 +116,8 @@ class Coordinator {
   Mailbox mailbox_;
   MaxReducer reducer_{mailbox_};
   std::map<int, int64_t> devices_;
-  std::map<uint64_t, const Ticket*> order_;  // By clock, which is only a lower bound until the ticket is agreed.
+  // Unreleased launches by timestamp, which is a lower bound until they are agreed.
+  std::map<uint64_t, const Ticket*> order_;
   uint64_t clock_ = 0;
   std::optional<Clock::time_point> closed_at_;
   std::thread thread_;

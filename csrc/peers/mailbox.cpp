@@ -21,7 +21,8 @@ namespace {
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr size_t kWord = sizeof(uint64_t);
 
-// A rank's last words travel on another connection than the one whose end we notice.
+// We notice a rank's end on our connection to it, while its last messages may still be on their way on its connection
+// to us. So it counts as lost only after this long.
 constexpr std::chrono::seconds kGrace{1};
 
 using Endpoint = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
@@ -44,7 +45,7 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
-Mailbox::Mailbox(const std::string& host) : alarm_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
+Mailbox::Mailbox(const std::string& host) : wakeup_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
   const Endpoint here = resolve(host, 0);
   if (here) listener_ = Descriptor(socket(here->ai_family, SOCK_STREAM | kSocketFlags, 0));
   sockaddr_in6 bound{};  // Its port lies where that of an IPv4 address does.
@@ -58,43 +59,45 @@ Mailbox::Mailbox(const std::string& host) : alarm_(eventfd(0, EFD_NONBLOCK | EFD
 }
 
 void Mailbox::introduce(int rank, Address address) {
-  const auto link = outgoing_.find(rank);
-  if (link != outgoing_.end() && known_[rank].secret != address.secret) connect_to(address, link->second = {});
-  known_[rank] = std::move(address);
+  const auto connection = outgoing_.find(rank);
+  if (connection != outgoing_.end() && addresses_[rank].secret != address.secret)
+    connect_to(address, connection->second = {});
+  addresses_[rank] = std::move(address);
 }
 
-Mailbox::Outgoing& Mailbox::link_to(int rank) {
+Mailbox::Outgoing& Mailbox::connection_to(int rank) {
   const auto [entry, is_new] = outgoing_.try_emplace(rank);
-  if (is_new) connect_to(known_.at(rank), entry->second);
+  if (is_new) connect_to(addresses_.at(rank), entry->second);
   return entry->second;
 }
 
-void Mailbox::connect_to(const Address& address, Outgoing& link) const {
+void Mailbox::connect_to(const Address& address, Outgoing& connection) const {
   const Endpoint there = resolve(address.host, address.port);
-  if (there) link.socket = Descriptor(socket(there->ai_family, SOCK_STREAM | kSocketFlags, 0));
+  if (there) connection.socket = Descriptor(socket(there->ai_family, SOCK_STREAM | kSocketFlags, 0));
   const int yes = 1;
-  setsockopt(link.socket.get(), IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
-  if (!there || (connect(link.socket.get(), there->ai_addr, there->ai_addrlen) != 0 && !should_retry())) {
-    link.broken_at = Clock::now();
+  setsockopt(connection.socket.get(), IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
+  if (!there || (connect(connection.socket.get(), there->ai_addr, there->ai_addrlen) != 0 && !should_retry())) {
+    connection.broken_at = Clock::now();
   }
-  append(link.unsent, &address.secret, 1);
+  append(connection.unsent, &address.secret, 1);
   wake();
 }
 
-void Mailbox::transmit(Outgoing& link) {
-  if (link.broken_at) return link.unsent.clear();
-  const ssize_t sent = ::send(link.socket.get(), link.unsent.data(), link.unsent.size(), MSG_NOSIGNAL);
-  if (sent >= 0) link.unsent.erase(0, sent);
-  if (sent < 0 && !should_retry()) link.broken_at = Clock::now();
+void Mailbox::transmit(Outgoing& connection) {
+  if (connection.broken_at) return connection.unsent.clear();
+  const ssize_t sent =
+      ::send(connection.socket.get(), connection.unsent.data(), connection.unsent.size(), MSG_NOSIGNAL);
+  if (sent >= 0) connection.unsent.erase(0, sent);
+  if (sent < 0 && !should_retry()) connection.broken_at = Clock::now();
 }
 
 void Mailbox::send(int rank, const Words& message) {
-  Outgoing& link = link_to(rank);
+  Outgoing& connection = connection_to(rank);
   const uint64_t length = message.size();
-  append(link.unsent, &length, 1);
-  append(link.unsent, message.data(), length);
-  transmit(link);
-  if (!link.unsent.empty()) wake();
+  append(connection.unsent, &length, 1);
+  append(connection.unsent, message.data(), length);
+  transmit(connection);
+  if (!connection.unsent.empty()) wake();
 }
 
 bool Mailbox::has_unsent() const {
@@ -103,20 +106,21 @@ bool Mailbox::has_unsent() const {
 }
 
 bool Mailbox::has_lost(int rank) {
-  const Outgoing& link = link_to(rank);
-  return link.broken_at && Clock::now() - *link.broken_at > kGrace;
+  const Outgoing& connection = connection_to(rank);
+  return connection.broken_at && Clock::now() - *connection.broken_at > kGrace;
 }
 
-void Mailbox::wake() const { eventfd_write(alarm_.get(), 1); }
+void Mailbox::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 std::vector<Words> Mailbox::receive(std::unique_lock<std::mutex>& lock, std::chrono::milliseconds limit) {
-  std::vector<pollfd> watched{{listener_.get(), POLLIN, 0}, {alarm_.get(), POLLIN, 0}};
-  for (const Incoming& link : incoming_) watched.push_back({link.socket.get(), POLLIN, 0});
+  std::vector<pollfd> watched{{listener_.get(), POLLIN, 0}, {wakeup_.get(), POLLIN, 0}};
+  for (const Incoming& connection : incoming_) watched.push_back({connection.socket.get(), POLLIN, 0});
   std::vector<Outgoing*> open;
-  for (auto& [rank, link] : outgoing_) {
-    if (link.broken_at) continue;
-    open.push_back(&link);
-    watched.push_back({link.socket.get(), static_cast<short>(link.unsent.empty() ? POLLIN : POLLIN | POLLOUT), 0});
+  for (auto& [rank, connection] : outgoing_) {
+    if (connection.broken_at) continue;
+    open.push_back(&connection);
+    watched.push_back(
+        {connection.socket.get(), static_cast<short>(connection.unsent.empty() ? POLLIN : POLLIN | POLLOUT), 0});
   }
   lock.unlock();
   poll(watched.data(), watched.size(), static_cast<int>(limit.count()));
@@ -124,16 +128,16 @@ std::vector<Words> Mailbox::receive(std::unique_lock<std::mutex>& lock, std::chr
 
   std::vector<Words> messages;
   auto next = watched.begin() + 2;
-  for (auto link = incoming_.begin(); link != incoming_.end(); ++next) {
-    link = next->revents && !read(*link, messages) ? incoming_.erase(link) : std::next(link);
+  for (auto connection = incoming_.begin(); connection != incoming_.end(); ++next) {
+    connection = next->revents && !read(*connection, messages) ? incoming_.erase(connection) : std::next(connection);
   }
-  for (Outgoing* link : open) {
+  for (Outgoing* connection : open) {
     // Nobody answers on such a connection, so all that can be read from it is its end.
-    if (next->revents & ~POLLOUT) link->broken_at = Clock::now();
-    if ((next++)->revents) transmit(*link);
+    if (next->revents & ~POLLOUT) connection->broken_at = Clock::now();
+    if ((next++)->revents) transmit(*connection);
   }
   eventfd_t count = 0;
-  if (watched[1].revents) eventfd_read(alarm_.get(), &count);
+  if (watched[1].revents) eventfd_read(wakeup_.get(), &count);
   if (watched[0].revents) {
     Descriptor accepted(accept4(listener_.get(), nullptr, nullptr, kSocketFlags));
     if (accepted.get() >= 0) incoming_.push_back({std::move(accepted)});
@@ -142,23 +146,23 @@ std::vector<Words> Mailbox::receive(std::unique_lock<std::mutex>& lock, std::chr
 }
 
 // Gives false if the connection is of no more use.
-bool Mailbox::read(Incoming& link, std::vector<Words>& messages) const {
+bool Mailbox::read(Incoming& connection, std::vector<Words>& messages) const {
   std::array<char, 1 << 16> chunk;
-  const ssize_t size = recv(link.socket.get(), chunk.data(), chunk.size(), 0);
+  const ssize_t size = recv(connection.socket.get(), chunk.data(), chunk.size(), 0);
   if (size <= 0) return size < 0 && should_retry();
-  link.unread.append(chunk.data(), size);
+  connection.unread.append(chunk.data(), size);
   size_t used = 0;
-  for (uint64_t first = 0; link.unread.size() - used >= kWord; used += kWord) {
-    std::memcpy(&first, &link.unread[used], kWord);
-    if (!std::exchange(link.is_trusted, true)) {
+  for (uint64_t first = 0; connection.unread.size() - used >= kWord; used += kWord) {
+    std::memcpy(&first, &connection.unread[used], kWord);
+    if (!std::exchange(connection.is_trusted, true)) {
       if (first != address_.secret) return false;
       continue;
     }
-    if (first >= (link.unread.size() - used) / kWord) break;
-    std::memcpy(messages.emplace_back(first).data(), &link.unread[used + kWord], first * kWord);
+    if (first >= (connection.unread.size() - used) / kWord) break;
+    std::memcpy(messages.emplace_back(first).data(), &connection.unread[used + kWord], first * kWord);
     used += first * kWord;
   }
-  link.unread.erase(0, used);
+  connection.unread.erase(0, used);
   return true;
 }
 

@@ -17,11 +17,12 @@ using Clock = std::chrono::steady_clock;
 using Words = std::vector<uint64_t>;
 
 struct Address {
-  std::string host;  // In numbers.
+  std::string host;  // A numeric IP address.
   int port = 0;
   uint64_t secret = 0;  // A connection that does not open with it is dropped.
 };
 
+// Owns a file descriptor.
 class Descriptor {
  public:
   Descriptor() = default;
@@ -38,7 +39,10 @@ class Descriptor {
   int number_ = -1;
 };
 
-// Its owner guards it with one lock. Nothing but `receive` waits.
+// Connections are one-way: a rank writes on those that it opens, and reads those that it accepts. Each starts with the
+// receiver's secret, and a message is its length and then its words.
+//
+// Its owner guards it with one lock. Only `receive` waits.
 class Mailbox {
  public:
   explicit Mailbox(const std::string& host);
@@ -49,11 +53,13 @@ class Mailbox {
   void send(int rank, const Words& message);
   bool has_unsent() const;
 
-  // Whether `rank` has gone, and all that it sent has arrived. The first question starts the watch.
+  // Whether `rank` has gone, and all that it sent has arrived. We learn of that from our connection to it, so the first
+  // call opens one.
   bool has_lost(int rank);
 
   // Waits, without the lock, until something arrives or `limit` has passed.
   std::vector<Words> receive(std::unique_lock<std::mutex>& lock, std::chrono::milliseconds limit);
+  // Makes `receive` return early.
   void wake() const;
 
  private:
@@ -68,15 +74,15 @@ class Mailbox {
     bool is_trusted = false;
   };
 
-  Outgoing& link_to(int rank);
-  void connect_to(const Address& address, Outgoing& link) const;
-  static void transmit(Outgoing& link);
-  bool read(Incoming& link, std::vector<Words>& messages) const;
+  Outgoing& connection_to(int rank);
+  void connect_to(const Address& address, Outgoing& connection) const;
+  static void transmit(Outgoing& connection);
+  bool read(Incoming& connection, std::vector<Words>& messages) const;
 
   Address address_;
   Descriptor listener_;
-  Descriptor alarm_;
-  std::map<int, Address> known_;
+  Descriptor wakeup_;
+  std::map<int, Address> addresses_;
   std::map<int, Outgoing> outgoing_;
   std::list<Incoming> incoming_;
 };

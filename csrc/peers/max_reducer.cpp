@@ -40,7 +40,8 @@ void MaxReducer::receive(const Words& message) {
   proceed(key);
 }
 
-// Once a loss is known, it is passed on without waiting for anyone.
+// Goes through all the rounds whose messages have arrived. Once a rank is known to be lost, it sends that news in each
+// remaining round and waits for nobody.
 void MaxReducer::proceed(const Key& key) {
   const auto found = open_.find(key);
   if (found == open_.end() || !found->second.group) return;
@@ -67,7 +68,7 @@ void MaxReducer::proceed(const Key& key) {
   if (ended.done) ended.done(ended.words, ended.lost ? std::optional<int>(ended.lost - 1) : std::nullopt);
 }
 
-void MaxReducer::notice_losses() {
+void MaxReducer::check_for_lost_ranks() {
   std::vector<Key> keys;
   keys.reserve(open_.size());
   for (const auto& [key, reduction] : open_) keys.push_back(key);

@@ -70,8 +70,8 @@ void Buffer::read(std::span<std::byte> host, size_t rank) const {
     return download(host, rank).await();
   }
   Event(api(), api().call(&PJRT_Api::PJRT_Buffer_ReadyEvent, {.buffer = get()}).event).await();
-  const auto place = api().call(&PJRT_Api::PJRT_Buffer_OpaqueDeviceMemoryDataPointer, {.buffer = get()});
-  std::memcpy(host.data(), place.device_memory_ptr, host.size());
+  const auto memory = api().call(&PJRT_Api::PJRT_Buffer_OpaqueDeviceMemoryDataPointer, {.buffer = get()});
+  std::memcpy(host.data(), memory.device_memory_ptr, host.size());
 }
 
 Buffer Buffer::copy_to(PJRT_Device* device) const {

@@ -33,7 +33,7 @@ class Buffer : public Handle<PJRT_Buffer> {
   Buffer copy_to(PJRT_Device* device) const;
 };
 
-// What one run of a compiled program needs on its device.
+// What one launch of a compiled program needs on its device.
 struct Footprint {
   int64_t arguments = 0;
   int64_t results = 0;  // Those that do not take over an argument.

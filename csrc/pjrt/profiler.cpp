@@ -55,8 +55,7 @@ Arguments call(const ProfilerTable& table, ProfilerTable::Function function, Arg
   throw Error(PJRT_Error_Code_INTERNAL, text);
 }
 
-// A plugin's buffer may end in a spare zero, which no reader takes. Each field of a trace has a one-byte tag and a
-// length.
+// A plugin's buffer may end in a spare zero, which no reader takes. Each field has a one-byte tag and a length.
 std::string without_padding(std::string_view trace) {
   size_t end = 0;
   while (end < trace.size() && trace[end] != 0) {

@@ -7,8 +7,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "device/storage/access.h"
-
 namespace torchtpu::device {
 namespace {
 

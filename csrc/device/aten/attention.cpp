@@ -5,19 +5,21 @@
 #include <ATen/native/transformers/attention.h>
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "device/aten/transforms.h"
 
 namespace at::native {
 namespace {
 
-// Whatever is unusual or wrong goes to PyTorch's form, which handles or reports it.
+// Whatever is unusual or wrong goes to PyTorch's math backend, which handles or reports it.
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
                          double dropout, bool causal, std::optional<double> /*scale*/, bool grouped) {
   // Under torch.compile the sizes may be symbols.
   const auto is_plain = [&](const Tensor& x) {
     return x.dim() == 4 && x.sym_numel() > 0 && x.sym_size(0) == query.sym_size(0);
   };
-  // A script that asks `sdpa_kernel` for any of CUDA's fused forms wants ours.
+  // A script that asks `sdpa_kernel` for any of CUDA's fused backends wants ours.
   const Context& context = globalContext();
   const bool may_fuse = context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP() ||
                         context.userEnabledMemEfficientSDP() || context.userEnabledCuDNNSDP();
@@ -30,7 +32,7 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
     const auto expands = [](const c10::SymInt& from, const c10::SymInt& to) { return from == 1 || from == to; };
     return x.dim() <= 4 && std::equal(x.sym_sizes().rbegin(), x.sym_sizes().rend(), shape.rbegin(), expands);
   };
-  // A mask and causality together are an error in PyTorch's form, and allowed where the CPU has a fused one.
+  // A mask and causality together are an error in the math backend, and allowed where the CPU has a fused kernel.
   const auto is_fused_on_cpu = [&] {
     return dropout == 0 && value.sym_size(3) == query.sym_size(3) && (mask->dim() == 2 || mask->dim() == 4);
   };

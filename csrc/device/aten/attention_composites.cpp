@@ -1,4 +1,4 @@
-// Fused attention in terms of plain ops: its forms under transforms, and its second derivative.
+// Fused attention in terms of plain ops: its composites for transforms, and its second derivative.
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_safe_softmax.h>
@@ -58,8 +58,8 @@ struct Attention {
         c10::Dispatcher::singleton()
             .findSchemaOrThrow("torchtpu::dropped_at", "")
             .typed<Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&, double)>();
-    const Tensor places = at::arange(weights.sym_numel(), seed.options()).view_symint(weights.sym_sizes());
-    return dropped_at.call(at::ones_symint(weights.sym_sizes(), q.options()), places, seed, offset, dropout);
+    const Tensor positions = at::arange(weights.sym_numel(), seed.options()).view_symint(weights.sym_sizes());
+    return dropped_at.call(at::ones_symint(weights.sym_sizes(), q.options()), positions, seed, offset, dropout);
   }
 
   Tensor q, k, v;

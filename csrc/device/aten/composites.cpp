@@ -1,4 +1,4 @@
-// The plain forms of the recurrent ops and of RMS normalization.
+// The composites of the recurrent ops and of RMS normalization.
 #include <ATen/OpMathType.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_thnn_differentiable_gru_cell_backward_native.h>

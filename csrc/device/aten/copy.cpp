@@ -6,6 +6,8 @@
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "device/runtime/guard.h"
 #include "device/runtime/scope.h"
 #include "device/storage/access.h"
@@ -19,17 +21,17 @@ using at::Tensor;
 
 std::span<std::byte> bytes_of(const Tensor& host) { return {static_cast<std::byte*>(host.data_ptr()), host.nbytes()}; }
 
-void download(const engine::ArrayPtr& value, const Tensor& host, engine::Extent used = {}) {
+void download(const engine::ArrayPtr& array, const Tensor& host, engine::Extent used = {}) {
   run_as_wait([&] {
     if (const Assertions* assertions = Assertions::current()) assertions->expect_held();
-    engine::queue_of(value->device).download(value, bytes_of(host), is_on_side_stream(value->device), used);
-    observe(value->is_placeholder ? "placeholder read" : "read");
+    engine::queue_of(array->device).download(array, bytes_of(host), is_on_side_stream(array->device), used);
+    observe(array->is_placeholder ? "placeholder read" : "read");
   });
 }
 
-Tensor download(const engine::ArrayPtr& value, engine::Extent used = {}) {
-  Tensor host(at::detail::empty_cpu(value->type.shape, value->type.dtype));
-  download(value, host, used);
+Tensor download(const engine::ArrayPtr& array, engine::Extent used = {}) {
+  Tensor host(at::detail::empty_cpu(array->type.shape, array->type.dtype));
+  download(array, host, used);
   return host;
 }
 
@@ -43,9 +45,9 @@ void copy_to_host(const Tensor& source, const Tensor& target) {
   const auto [state, view] = locate(source);
   const std::optional<Range> range = state.range_around(view);
   const bool is_plain = !source.is_conj() && !source.is_neg() && !target.is_conj() && !target.is_neg();
-  if (range && is_plain && range->meta.matches(view.meta) && range->value->type == meta_of(target).type() &&
+  if (range && is_plain && range->meta.matches(view.meta) && range->array->type == meta_of(target).type() &&
       target.is_contiguous()) {
-    download(range->value, target);
+    download(range->array, target);
   } else {
     target.copy_(to_host(source));
   }
@@ -55,13 +57,13 @@ void copy_from_host(const Tensor& source, const Tensor& target) {
   const Tensor host = source.to(target.scalar_type()).resolve_conj().resolve_neg().contiguous();
   const std::span bytes(static_cast<const std::byte*>(host.const_data_ptr()), host.nbytes());
   if (is_raw_storage(target) && host.numel() == target.numel()) return locate(target).state.stage(bytes);
-  engine::ArrayPtr value = engine::upload(target.device().index(), meta_of(host).type(), bytes.data());
+  engine::ArrayPtr array = engine::upload(target.device().index(), meta_of(host).type(), bytes.data());
   // The next batch's upload records nothing, so it must not force the cut that the last step has asked for.
   if (target.is_non_overlapping_and_dense() && host.sizes() == target.sizes() && !target.is_conj() &&
       !target.is_neg() && std::cmp_equal(target.nbytes(), locate(target).state.bytes())) {
-    return write(target, std::move(value));
+    return write(target, std::move(array));
   }
-  run_as_op(target.device().index(), source.requires_grad(), [&] { write(target, std::move(value)); });
+  run_as_op(target.device().index(), source.requires_grad(), [&] { write(target, std::move(array)); });
 }
 
 void copy_on_devices(const Tensor& source, const Tensor& target) {
@@ -123,7 +125,7 @@ Tensor to_host(const Tensor& tensor) {
   constexpr int64_t kCheapBytes = 64 << 10;
   if (!range || range->meta.bytes() > std::max(4 * view.meta.bytes(), kCheapBytes)) return download(read(tensor));
 
-  Tensor base = download(range->value, region_of(*range, view).extent);
+  Tensor base = download(range->array, region_of(*range, view).extent);
   if (!meta_of(base).matches(range->meta)) {
     base = Tensor(at::detail::empty_strided_cpu(base.sizes(), range->meta.strides, base.scalar_type())).copy_(base);
   }

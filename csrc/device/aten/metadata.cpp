@@ -48,7 +48,7 @@ Tensor empty(IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Lay
   return empty_strided(sizes, strides_for(sizes, format), dtype, layout, device, pinned);
 }
 
-// PyTorch's stand-in for a zero tangent or gradient, which has no memory.
+// PyTorch's ZeroTensor: a zero tangent or gradient that has no memory.
 Tensor zero_tensor(IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Layout> /*layout*/,
                    optional<at::Device> device, optional<bool> /*pinned*/) {
   const c10::DispatchKeySet keys({c10::DispatchKey::PrivateUse1, c10::DispatchKey::ZeroTensor});
@@ -79,7 +79,7 @@ Tensor& set_storage(Tensor& tensor, at::Storage storage, int64_t offset, IntArra
 
 Tensor& set_empty(Tensor& tensor) { return set_storage(tensor, new_storage(tensor.device().index(), 0), 0, {0}, {}); }
 
-// Values are immutable, so a storage that shares another's is copied on write already.
+// Arrays are immutable, so a storage that shares another's is copied on write already.
 Tensor lazy_clone(const Tensor& tensor) {
   Tensor clone = new_tensor(tensor.device().index(), {tensor.scalar_type(), {0}, {1}});
   clone.unsafeGetTensorImpl()->set_storage_keep_dtype(copy_storage(tensor.storage()));

@@ -48,29 +48,29 @@ std::span<const c10::IValue> arguments_of(const c10::OperatorHandle& op, const t
 
 // The outermost level must choose for all: once it has recorded the fused op, its backward op is sure to follow.
 struct AtAutograd final : c10::OperatorKernel {
-  AtAutograd(c10::KernelFunction plain, std::optional<c10::KernelFunction> fused)
-      : plain(std::move(plain)), fused(std::move(fused)) {}
+  AtAutograd(c10::KernelFunction composite, std::optional<c10::KernelFunction> fused)
+      : composite(std::move(composite)), fused(std::move(fused)) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) const {
-    if (std::ranges::any_of(arguments_of(op, *stack), is_transformed)) return plain.callBoxed(op, keys, stack);
+    if (std::ranges::any_of(arguments_of(op, *stack), is_transformed)) return composite.callBoxed(op, keys, stack);
     fused ? fused->callBoxed(op, keys, stack) : op.callBoxedForDispatchKey(DispatchKey::Autograd, *stack);
   }
 
-  c10::KernelFunction plain;
+  c10::KernelFunction composite;
   std::optional<c10::KernelFunction> fused;
 };
 
 // This key is shared by all devices.
 struct AtVmap final : c10::OperatorKernel {
-  explicit AtVmap(c10::KernelFunction plain) : plain(std::move(plain)) {}
+  explicit AtVmap(c10::KernelFunction composite) : composite(std::move(composite)) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) const {
     const auto is_ours = [](const c10::IValue& argument) { return argument.isTensor() && is_tpu(argument.toTensor()); };
-    if (std::ranges::any_of(arguments_of(op, *stack), is_ours)) return plain.callBoxed(op, keys, stack);
+    if (std::ranges::any_of(arguments_of(op, *stack), is_ours)) return composite.callBoxed(op, keys, stack);
     op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::FuncTorchVmapMode), stack);
   }
 
-  c10::KernelFunction plain;
+  c10::KernelFunction composite;
 };
 
 template <class Kernel, class... Parts>
@@ -84,13 +84,13 @@ void install(const char* name, DispatchKey key, Parts... parts) {
 
 bool requires_grad_at_any_level(const at::Tensor& tensor) { return (traits_of(tensor) & kRequiresGrad) != 0; }
 
-void register_composite(const char* name, c10::KernelFunction plain, std::optional<c10::KernelFunction> autograd) {
-  install<AtAutograd>(name, DispatchKey::AutogradPrivateUse1, plain, std::move(autograd));
-  register_composite_for_vmap(name, std::move(plain));
+void register_composite(const char* name, c10::KernelFunction composite, std::optional<c10::KernelFunction> autograd) {
+  install<AtAutograd>(name, DispatchKey::AutogradPrivateUse1, composite, std::move(autograd));
+  register_composite_for_vmap(name, std::move(composite));
 }
 
-void register_composite_for_vmap(const char* name, c10::KernelFunction plain) {
-  install<AtVmap>(name, DispatchKey::FuncTorchVmapMode, std::move(plain));
+void register_composite_for_vmap(const char* name, c10::KernelFunction composite) {
+  install<AtVmap>(name, DispatchKey::FuncTorchVmapMode, std::move(composite));
 }
 
 }  // namespace torchtpu::device

@@ -4,9 +4,7 @@
 
 #include "device/runtime/guard.h"
 #include "device/runtime/scope.h"
-#include "device/storage/access.h"
 #include "engine/base/names.h"
-#include "engine/calls/trace.h"
 #include "engine/engine.h"
 #include "ir/ops.h"
 #include "lower/registry.h"
@@ -14,9 +12,9 @@
 namespace torchtpu::device {
 namespace {
 
-// A region cannot hold a check, and these forms have their indices right by construction.
-ir::FunctionPtr trace_region(const TensorFunction& step, const std::vector<ir::Type>& types) {
-  const ir::FunctionPtr traced = trace_function(step, current_device(), types);
+// A region cannot hold a check, and these kernels have their indices right by construction.
+ir::FunctionPtr trace_region(const TensorFunction& code, const std::vector<ir::Type>& types) {
+  const ir::FunctionPtr traced = trace_function(code, current_device(), types);
   TORCH_CHECK(traced, "a kernel's portable form cannot be part of a program");
   return ir::make_function(types, [&](const ir::Values& given) {
     ir::Values inputs;
@@ -44,24 +42,24 @@ std::vector<at::Tensor> ExternalKernel::operator()(const std::vector<at::Tensor>
   const bool tracks_gradient = std::ranges::any_of(tensors, &at::Tensor::requires_grad);
   engine::ArrayList results;
   run_as_op(device, tracks_gradient, [&] {
-    const engine::ArrayList inputs = values_of(tensors);
+    const engine::ArrayList inputs = arrays_of(tensors);
     results = engine::record(
         device, {.function = function_, .inputs = inputs, .site = {name_}, .touches_weights = tracks_gradient});
-    engine::ArrayList heirs = results;
+    engine::ArrayList free_results = results;
     for (const size_t donor : donors) {
-      const auto heir = std::ranges::find(heirs, inputs[donor]->type, &engine::Array::type);
-      if (heir == heirs.end()) continue;
-      (*heir)->replaces(*inputs[donor]);
-      heirs.erase(heir);
+      const auto taker = std::ranges::find(free_results, inputs[donor]->type, &engine::Array::type);
+      if (taker == free_results.end()) continue;
+      (*taker)->replaces(*inputs[donor]);
+      free_results.erase(taker);
     }
   });
   return tensors_of(device, outputs_, results);
 }
 
-void set_writer(Writer write) {
-  lower::writer() = [write = std::move(write)](const std::string& name, const std::vector<double>& numbers,
-                                               const std::vector<ir::Type>& types) {
-    return trace_region(std::bind_front(write, name, numbers), types);
+void set_kernel_builder(KernelBuilder build) {
+  lower::kernel_builder() = [build = std::move(build)](const std::string& name, const std::vector<double>& numbers,
+                                                       const std::vector<ir::Type>& types) {
+    return trace_region(std::bind_front(build, name, numbers), types);
   };
 }
 

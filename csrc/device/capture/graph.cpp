@@ -24,7 +24,7 @@ Traced trace(Tracing& tracing, Replay replay, const Arguments& arguments, c10::D
     stack.push_back(map_tensors(*argument, [&](const at::Tensor& tensor) {
       if (!is_tpu(tensor) && tensor.is_complex()) engine::Trace::forbid();
       is_on_host.push_back(!is_tpu(tensor));
-      return tracing.stand_in_for(is_on_host.size() - 1, dense_meta_of(tensor));
+      return tracing.tracer_for(is_on_host.size() - 1, dense_meta_of(tensor));
     }));
   }
 

@@ -42,16 +42,17 @@ ir::Values loop(const ir::Function& condition, const ir::Function& body, const i
 std::vector<at::Tensor> while_loop(const TensorFunction& condition, const TensorFunction& body,
                                    const std::vector<at::Tensor>& state, bool checks) {
   const c10::DeviceIndex device = state.at(0).device().index();
-  const ir::FunctionPtr test = trace_function(condition, device, types_of(state));
-  const ir::FunctionPtr step = trace_function(body, device, types_of(state));
-  if (!test || !step || (checks && !test->checks().empty())) {
+  const ir::FunctionPtr condition_function = trace_function(condition, device, types_of(state));
+  const ir::FunctionPtr body_function = trace_function(body, device, types_of(state));
+  if (!condition_function || !body_function || (checks && !condition_function->checks().empty())) {
     engine::Trace::forbid();
     TORCH_CHECK(false, "this loop cannot be part of a program");
   }
-  engine::Call call{.inputs = values_of(state), .site = {"while_loop"}};
+  engine::Call call{.inputs = arrays_of(state), .site = {"while_loop"}};
   std::vector<ir::Type> types;
   for (const engine::ArrayPtr& input : call.inputs) types.push_back(input->type);
-  call.function = ir::make_function(types, [&](const ir::Values& in) { return loop(*test, *step, in, checks); });
+  call.function = ir::make_function(
+      types, [&](const ir::Values& in) { return loop(*condition_function, *body_function, in, checks); });
   engine::ArrayList results;
   run_as_op(device, false, [&] { results = engine::record(device, std::move(call)); });
   return tensors_of(device, types_of(state), results);

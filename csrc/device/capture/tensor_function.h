@@ -14,12 +14,12 @@ using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<a
 
 std::vector<ir::Type> types_of(const std::vector<at::Tensor>& tensors);
 
-// Tensors without elements have no values, and so are left out by one and put back by the other.
-engine::ArrayList values_of(const std::vector<at::Tensor>& tensors);
+// Tensors without elements have no arrays, and so are left out by one and put back by the other.
+engine::ArrayList arrays_of(const std::vector<at::Tensor>& tensors);
 std::vector<at::Tensor> tensors_of(c10::DeviceIndex device, const std::vector<ir::Type>& types,
-                                   const engine::ArrayList& values);
+                                   const engine::ArrayList& arrays);
 
-// Gives null if the step does something that a Function could not repeat.
-ir::FunctionPtr trace_function(const TensorFunction& step, c10::DeviceIndex device, const std::vector<ir::Type>& types);
+// Gives null if `code` does something that a Function could not repeat.
+ir::FunctionPtr trace_function(const TensorFunction& code, c10::DeviceIndex device, const std::vector<ir::Type>& types);
 
 }  // namespace torchtpu::device

@@ -47,28 +47,28 @@ engine::ArrayList call(const lower::Lowered& lowered, const Signature& signature
   if (!has_checks && !split_graph && lowered.function->results().empty()) return {};
   call.inputs.reserve(lowered.inputs.size());
   for (const size_t operand : lowered.inputs) call.inputs.push_back(read(signature.operands[operand]->toTensor()));
-  engine::ArrayList values;
+  engine::ArrayList arrays;
   if (split_graph) {
-    values = split_graph->record(signature.device, call);
+    arrays = split_graph->record(signature.device, call);
   } else if (Assertions* assertions = lowered.function->results().empty() ? Assertions::current() : nullptr) {
     assertions->record(signature.device, std::move(call));
   } else {
-    values = engine::record(signature.device, std::move(call));
+    arrays = engine::record(signature.device, std::move(call));
   }
   // In Debug mode a failed check raises before anything is written.
   if (has_checks && engine::mode == engine::Mode::Debug && !engine::Trace::current()) {
     engine::queue_of(signature.device).complete_op();
   }
-  engine::ArrayPtr* next = values.end() - lowered.assigned.size();
+  engine::ArrayPtr* next = arrays.end() - lowered.assigned.size();
   for (const size_t operand : lowered.assigned) write(signature.operands[operand]->toTensor(), std::move(*next++));
-  values.pop_back_n(lowered.assigned.size());
-  return values;
+  arrays.pop_back_n(lowered.assigned.size());
+  return arrays;
 }
 
 std::vector<at::Tensor> call_for_tensors(const lower::Lowered& lowered, const Signature& signature, const char* name,
                                          const engine::SplitGraph* split_graph) {
-  engine::ArrayList values = call(lowered, signature, name, split_graph);
-  engine::ArrayPtr* next = values.begin();
+  engine::ArrayList arrays = call(lowered, signature, name, split_graph);
+  engine::ArrayPtr* next = arrays.begin();
   std::vector<at::Tensor> tensors;
   tensors.reserve(lowered.outputs.size());
   for (const std::optional<lower::TensorMeta>& output : lowered.outputs) {

@@ -10,8 +10,8 @@ class SplitGraph;
 
 namespace torchtpu::device {
 
-// Records the call and writes to the operands that it assigns. Gives a value for each output that has elements.
-// A Function with collectives comes with its `split_graph`.
+// Records the call and writes to the operands that it assigns. Gives an array for each output that has elements. A
+// Function with collectives comes with its `split_graph`.
 engine::ArrayList call(const lower::Lowered& lowered, const Signature& signature, const char* name,
                        const engine::SplitGraph* split_graph = nullptr);
 

@@ -29,7 +29,7 @@ lower::Lowered trace(Tracing& tracing, const Implementation& implementation, con
   for (const c10::IValue* argument : arguments) {
     stack.push_back(map_tensors(*argument, [&](const at::Tensor& tensor) {
       const size_t index = operand++;
-      return is_tpu(tensor) ? tracing.stand_in_for(index, dense_meta_of(tensor)) : tensor;
+      return is_tpu(tensor) ? tracing.tracer_for(index, dense_meta_of(tensor)) : tensor;
     }));
   }
 

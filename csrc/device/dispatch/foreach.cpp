@@ -70,8 +70,8 @@ bool are_targets_apart(const Arguments& operands, size_t count) {
   return true;
 }
 
-// Joins the Functions of several calls into one, over the operands of all. A number that they share is one scalar
-// argument.
+// Joins the Functions of several calls into one, over the operands of all. A number that several of them take becomes
+// one scalar argument.
 class Composition {
  public:
   explicit Composition(const Arguments& operands) {
@@ -89,27 +89,27 @@ class Composition {
         whole.inputs.push_back(number);
       }
       inputs.push_back(inputs_[number]);
-      flow_.operands.push_back(engine::Dataflow::input(inputs.back().node().attrs[0][0]));
+      dataflow_.operands.push_back(engine::Dataflow::input(inputs.back().node().attrs[0][0]));
     }
     for (ScalarSource source : part.scalar_args) {
-      const ir::ScalarArg& scalar_arg = part.function->scalar_args()[scalar_args.size()];
-      if (scalar_arg.is_random || !numbers_.count(operands[source.operand])) return false;
+      const ir::ScalarArg& arg = part.function->scalar_args()[scalar_args.size()];
+      if (arg.is_random || !numbers_.count(operands[source.operand])) return false;
       source.operand = numbers_.at(operands[source.operand]);
-      ir::Value& shared = scalar_args_[{source.operand, source.kind, scalar_arg.dtype, source.must_fit}];
+      ir::Value& shared = scalar_args_[{source.operand, source.kind, arg.dtype, source.must_fit}];
       if (!shared.defined()) {
-        shared = builder_.scalar_arg(scalar_arg);
+        shared = builder_.scalar_arg(arg);
         whole.scalar_args.push_back(source);
       }
       scalar_args.push_back(shared);
     }
-    flow_.parts.push_back({part.function, static_cast<uint32_t>(inputs.size())});
-    flow_.results.push_back(static_cast<int32_t>(results_.size()));
+    dataflow_.parts.push_back({part.function, static_cast<uint32_t>(inputs.size())});
+    dataflow_.results.push_back(static_cast<int32_t>(results_.size()));
     results_.push_back(builder_.call(*part.function, inputs, scalar_args).at(0));
     return part.requirements.empty();
   }
 
   lower::Lowered finish() && {
-    whole.function = with_dataflow(builder_.finish(results_), std::move(flow_));
+    whole.function = with_dataflow(builder_.finish(results_), std::move(dataflow_));
     return std::move(whole);
   }
 
@@ -121,7 +121,7 @@ class Composition {
   std::map<size_t, ir::Value> inputs_;
   std::map<std::tuple<size_t, ScalarSource::Kind, ir::DType, std::optional<ir::DType>>, ir::Value> scalar_args_;
   ir::Values results_;
-  engine::Dataflow flow_;
+  engine::Dataflow dataflow_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Brings the indices of x[...] into the form that lowerings take.
+// Converts the indices of x[...] to what lowerings take.
 #pragma once
 
 #include <ATen/core/ivalue.h>

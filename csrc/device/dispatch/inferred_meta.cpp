@@ -45,7 +45,7 @@ lower::InferredMeta probe_pointwise(const Implementation& implementation, const 
   return inferred;
 }
 
-// A structured op's generic kernel runs the CPU's shape function, makes the outputs, and calls the out= form.
+// A structured op's generic kernel runs the CPU's shape function, makes the outputs, and calls the out= variant.
 lower::InferredMeta probe_structured(const Implementation& implementation, const Arguments& arguments) {
   std::vector<c10::IValue> stack = to_stack(arguments);
   const Implementation* outer = std::exchange(probed, &implementation);

@@ -62,9 +62,9 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
     for (size_t i = 0; i < results.size(); ++i) {
       Result& result = results[i];
       if (!targets_.empty()) {
-        store(outputs[i], std::move(result), given);
+        write_target(outputs[i], std::move(result), given);
       } else {
-        outputs.push_back(result.meta ? new_tensor(signature.device, *result.meta, std::move(result.value))
+        outputs.push_back(result.meta ? new_tensor(signature.device, *result.meta, std::move(result.array))
                                       : at::Tensor());
       }
     }
@@ -88,10 +88,10 @@ Kernel::Results Kernel::compute(const lower::Lowered& lowered, const Arguments& 
   }
   if (!lowered.function) return results;
 
-  engine::ArrayList values = call(lowered, signature, implementation_.name.c_str());
-  engine::ArrayPtr* next = values.begin();
+  engine::ArrayList arrays = call(lowered, signature, implementation_.name.c_str());
+  engine::ArrayPtr* next = arrays.begin();
   for (Result& result : results) {
-    if (result.meta && result.meta->numel() > 0) result.value = std::move(*next++);
+    if (result.meta && result.meta->numel() > 0) result.array = std::move(*next++);
   }
   return results;
 }
@@ -108,17 +108,17 @@ void Kernel::check_target(const at::Tensor& target, const lower::TensorMeta& res
               "(): result type ", result.dtype, " can't be cast to the desired output type ", target.scalar_type());
 }
 
-void Kernel::store(const at::Tensor& target, Result result, std::span<const c10::IValue> given) const {
+void Kernel::write_target(const at::Tensor& target, Result result, std::span<const c10::IValue> given) const {
   if (!result.meta) return;
   if (resizes_ && at::native::resize_output(target, result.meta->sizes)) {
     target.unsafeGetTensorImpl()->set_sizes_and_strides(result.meta->sizes, result.meta->strides);
   }
-  if (!result.value) return;
+  if (!result.array) return;
   if (overlap_.merges() && at::has_internal_overlap(target) == at::MemOverlap::Yes) {
-    const at::Tensor whole = new_tensor(target.device().index(), *result.meta, std::move(result.value));
-    run_with_plain_dispatch([&] { result.value = read(overlap_.merge(target, whole, given)); });
+    const at::Tensor whole = new_tensor(target.device().index(), *result.meta, std::move(result.array));
+    run_with_plain_dispatch([&] { result.array = read(overlap_.merge(target, whole, given)); });
   }
-  write(target, std::move(result.value));
+  write(target, std::move(result.array));
 }
 
 void Kernel::push_returns(const c10::FunctionSchema& schema, c10::SmallVector<at::Tensor, 3> outputs,

@@ -22,8 +22,8 @@ std::vector<lower::Operand> describe_operands(const Implementation& implementati
       continue;
     }
     // The CPU treats a number in place of a tensor as a tensor, and checks the range of any other.
-    const auto place = static_cast<size_t>(std::ranges::find(arguments, value) - arguments.begin());
-    const std::string name = place < arguments.size() ? implementation.op.schema().arguments()[place].name() : "";
+    const auto index = static_cast<size_t>(std::ranges::find(arguments, value) - arguments.begin());
+    const std::string name = index < arguments.size() ? implementation.op.schema().arguments()[index].name() : "";
     operands.push_back({.meta = {value->toScalar().type()},
                         .on_host = true,
                         .is_one = value->isInt() && value->toInt() == 1,

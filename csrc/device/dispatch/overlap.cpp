@@ -74,7 +74,7 @@ Tensor last_changed(const Tensor& old, const Tensor& fresh, int64_t dim) {
 Overlap::Overlap(const std::string& name, bool is_pointwise, const c10::OperatorHandle& variant)
     : is_index_put_(name == "index_put") {
   const std::vector<c10::Argument>& arguments = variant.schema().arguments();
-  // An out= form that PyTorch generates computes apart, and then copies.
+  // An out= variant that PyTorch generates computes apart, and then copies.
   if (!variant.schema().is_mutable() || variant.hasTag(at::Tag::generated)) return;
   const std::string overload = name + '.' + variant.schema().overload_name();
   const Guard* listed = std::ranges::find_if(

@@ -7,7 +7,7 @@
 
 namespace torchtpu::device {
 
-// Values are immutable here, so any overlap could be allowed. It is refused where the CPU refuses it, so that a script
+// Arrays are immutable here, so any overlap could be allowed. It is refused where the CPU refuses it, so that a script
 // that runs here runs there too.
 class Overlap {
  public:

@@ -1,4 +1,4 @@
-// Gives the dispatcher a kernel for each lowering and decomposition, in the functional, in-place and out= forms.
+// Gives the dispatcher a kernel for each lowering and decomposition, in the functional, in-place and out= variants.
 #pragma once
 
 #include "device/dispatch/implementation.h"

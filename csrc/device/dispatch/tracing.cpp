@@ -17,7 +17,7 @@ bool Tracing::run(engine::Trace::Kind kind, c10::DeviceIndex device, c10::functi
   return !tracing.trace_.is_untraceable();
 }
 
-at::Tensor Tracing::stand_in_for(size_t operand, const lower::TensorMeta& meta) {
+at::Tensor Tracing::tracer_for(size_t operand, const lower::TensorMeta& meta) {
   if (meta.numel() == 0) return new_tensor(device_, meta);
   const engine::ArrayPtr array = trace_.tracer(meta.type(), device_);
   return tracers_.emplace_back(operand, new_tensor(device_, meta, array), array).tensor;

@@ -12,7 +12,7 @@ namespace torchtpu::device {
 struct Tracer {
   size_t operand;
   at::Tensor tensor;
-  engine::ArrayPtr array;  // Its value when it was made.
+  engine::ArrayPtr array;  // The one that it was made with. The tensor has another once it is written to.
 };
 
 class Tracing {
@@ -20,8 +20,8 @@ class Tracing {
   // Runs `body` with no modes and no autocast. Gives false if it did something that a Function could not repeat.
   static bool run(engine::Trace::Kind kind, c10::DeviceIndex device, c10::function_ref<void(Tracing&)> body);
 
-  // A tensor without elements has no value, so it is not listed among the tracers.
-  at::Tensor stand_in_for(size_t operand, const lower::TensorMeta& meta);
+  // A tensor without elements has no array, so it is not listed among the tracers.
+  at::Tensor tracer_for(size_t operand, const lower::TensorMeta& meta);
 
   const std::vector<Tracer>& tracers() const { return tracers_; }
   bool is_used(const Tracer& tracer, const engine::ArrayList& results) const;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "engine/base/settings.h"
 #include "ir/emit/flops.h"
@@ -44,26 +45,26 @@ std::string plain(std::string text) {
   return text;
 }
 
-class Writer {
+class ActivityBuilder {
  public:
-  Writer(const libkineto::getLinkedActivityCallback& find, libkineto::CpuTraceBuffer& buffer)
+  ActivityBuilder(const libkineto::getLinkedActivityCallback& find, libkineto::CpuTraceBuffer& buffer)
       : find_(find), buffer_(buffer) {}
 
   void add(const Span& span) {
     if (span.track == Track::Launches) return add_launch(span);
     const ActivityType type =
         span.track == Track::Transfers ? ActivityType::GPU_MEMCPY : ActivityType::GPU_USER_ANNOTATION;
-    Activity& activity = place_apart(span.device, span.track, type, span.name, span.start, span.end);
+    Activity& activity = add_on_free_lane(span.device, span.track, type, span.name, span.start, span.end);
     if (span.bytes > 0) activity.addMetadata("bytes", span.bytes);
-    link(activity, span.correlation, /*counts=*/span.track == Track::Transfers);
+    connect_to_op(activity, span.correlation, /*counts=*/span.track == Track::Transfers);
   }
 
   void finish(int64_t start, libkineto::ActivityLogger& logger) {
     for (const auto& [key, times] : ranges_) {
       const libkineto::ITraceActivity* range = find_(key.second);
       if (!range) continue;
-      place_apart(key.first, Track::Ranges, ActivityType::GPU_USER_ANNOTATION, range->name(), times.first,
-                  times.second);
+      add_on_free_lane(key.first, Track::Ranges, ActivityType::GPU_USER_ANNOTATION, range->name(), times.first,
+                       times.second);
     }
     for (const c10::DeviceIndex device : devices_) {
       logger.handleDeviceInfo({device, libkineto::kExceedMaxPid + device, c10::str("tpu:", int{device}), "TPU"}, start);
@@ -86,8 +87,8 @@ class Writer {
     return activity;
   }
 
-  Activity& place(c10::DeviceIndex device, Track track, ActivityType type, const std::string& name, int64_t start,
-                  int64_t end) {
+  Activity& add_on_track(c10::DeviceIndex device, Track track, ActivityType type, const std::string& name,
+                         int64_t start, int64_t end) {
     Activity& activity = make(type, name, start, end);
     activity.device = static_cast<unsigned char>(device);
     activity.resource = resource_of(track, 0);
@@ -96,19 +97,19 @@ class Writer {
   }
 
   // A viewer drops a span that overlaps another in part, so what runs at once takes several lanes.
-  Activity& place_apart(c10::DeviceIndex device, Track track, ActivityType type, const std::string& name, int64_t start,
-                        int64_t end) {
+  Activity& add_on_free_lane(c10::DeviceIndex device, Track track, ActivityType type, const std::string& name,
+                             int64_t start, int64_t end) {
     std::vector<int64_t>& free_at = lanes_[{device, track}];
     auto lane = std::ranges::find_if(free_at, [&](int64_t time) { return time <= start; });
     if (lane == free_at.end()) lane = free_at.emplace(lane);
     *lane = end + kGap;
-    Activity& activity = place(device, track, type, name, start, end);
+    Activity& activity = add_on_track(device, track, type, name, start, end);
     activity.resource = resource_of(track, lane - free_at.begin());
     return activity;
   }
 
   // Draws an arrow from the op. One that `counts` adds to that op's device time.
-  void link(Activity& activity, engine::Correlation correlation, bool counts) {
+  void connect_to_op(Activity& activity, engine::Correlation correlation, bool counts) {
     const libkineto::ITraceActivity* op = find_(correlation.op != 0 ? correlation.op : correlation.range);
     if (!op) return;
     // A viewer stacks the starts of arrows that share a moment, and a foreach op has one for each tensor.
@@ -129,9 +130,9 @@ class Writer {
     const c10::DeviceIndex device = launch.device;
     const int64_t start = std::max(launch.start, free_at_[device] + kGap);
     const int64_t end = free_at_[device] = std::max(start, launch.end);
-    place(device, Track::Launches, ActivityType::GPU_USER_ANNOTATION, launch.name, start, end)
+    add_on_track(device, Track::Launches, ActivityType::GPU_USER_ANNOTATION, launch.name, start, end)
         .addMetadata("ops", launch.calls.size());
-    place(device, Track::Launches, ActivityType::MTIA_COUNTERS, "memory", start, start)
+    add_on_track(device, Track::Launches, ActivityType::MTIA_COUNTERS, "memory", start, start)
         .addCounterValue("bytes", static_cast<double>(launch.bytes));
 
     double total = 0;
@@ -142,13 +143,13 @@ class Writer {
     for (const auto& [site, function] : launch.calls) {
       const int64_t from = time();
       done += weight_of(*function);
-      const bool is_wired =
+      const bool is_collective =
           engine::targets_tpu != 0 && std::ranges::any_of(function->nodes(), ir::is_collective, &ir::Node::prim);
-      Activity& share = place(device, is_wired ? Track::Collectives : Track::Ops, ActivityType::CONCURRENT_KERNEL,
-                              c10::str("tpu::", site.op), from, time());
+      Activity& share = add_on_track(device, is_collective ? Track::Collectives : Track::Ops,
+                                     ActivityType::CONCURRENT_KERNEL, c10::str("tpu::", site.op), from, time());
       if (site.source.line) share.addMetadataQuoted("line", plain(site.source.line));
       if (site.source.module) share.addMetadataQuoted("module", plain(site.source.module));
-      link(share, site.correlation, /*counts=*/true);
+      connect_to_op(share, site.correlation, /*counts=*/true);
       if (const libkineto::ITraceActivity* op = share.linked) {
         recorded = {std::min(recorded.first, op->timestamp()),
                     std::max(recorded.second, op->timestamp() + op->duration())};
@@ -159,8 +160,8 @@ class Writer {
     recorded.first = std::max(recorded.first, recorded_until_[device]);
     if (recorded.first >= recorded.second) return;
     recorded_until_[device] = recorded.second + kGap;
-    place(device, Track::Recording, ActivityType::GPU_USER_ANNOTATION, "record " + launch.name, recorded.first,
-          recorded.second);
+    add_on_track(device, Track::Recording, ActivityType::GPU_USER_ANNOTATION, "record " + launch.name, recorded.first,
+                 recorded.second);
   }
 
   const libkineto::getLinkedActivityCallback& find_;
@@ -179,9 +180,9 @@ class Writer {
 void log_activities(std::vector<Span> spans, const libkineto::getLinkedActivityCallback& find, int64_t start,
                     libkineto::CpuTraceBuffer& buffer, libkineto::ActivityLogger& logger) {
   std::ranges::stable_sort(spans, {}, &Span::start);
-  Writer writer(find, buffer);
-  for (const Span& span : spans) writer.add(span);
-  writer.finish(start, logger);
+  ActivityBuilder builder(find, buffer);
+  for (const Span& span : spans) builder.add(span);
+  builder.finish(start, logger);
 }
 
 }  // namespace torchtpu::device

@@ -7,8 +7,7 @@
 
 namespace torchtpu::device {
 
-// `find` gives the host's activity for a correlation. The activities stay in `buffer`, since `logger` only points to
-// them.
+// `find` gives the host's activity for a correlation. The activities stay in `buffer`; `logger` only points to them.
 void log_activities(std::vector<engine::Span> spans, const libkineto::getLinkedActivityCallback& find, int64_t start,
                     libkineto::CpuTraceBuffer& buffer, libkineto::ActivityLogger& logger);
 

@@ -55,7 +55,7 @@ class Event {
   std::shared_future<Clock::time_point> reached_;
 };
 
-// Each call sees the values that were issued before it, which satisfies any order that streams can ask for.
+// Each call sees the writes that were issued before it, which satisfies any order that streams can ask for.
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::kPrivateUse1; }

@@ -4,6 +4,8 @@
 #include <output_base.h>
 #include <torch/csrc/profiler/standalone/privateuse1_profiler.h>
 
+#include <set>
+
 #include "device/runtime/activities.h"
 #include "engine/backends/platform.h"
 #include "engine/base/notices.h"

@@ -8,12 +8,12 @@
 namespace torchtpu::device {
 namespace {
 
-// `value` as `type`, conjugated and negated if `tensor` is.
-engine::ArrayPtr adapt(engine::ArrayPtr value, const ir::Type& type, const at::TensorBase& tensor) {
+// `array` as `type`, conjugated and negated if `tensor` is.
+engine::ArrayPtr adapt(engine::ArrayPtr array, const ir::Type& type, const at::TensorBase& tensor) {
   const bool conjugate = tensor.is_conj();
   const bool negate = tensor.is_neg();
-  if (value->type == type && !conjugate && !negate) return value;
-  const ir::Type source = value->type;
+  if (array->type == type && !conjugate && !negate) return array;
+  const ir::Type source = array->type;
   const auto make = [&] {
     return ir::make_function({source}, [&](const ir::Values& in) {
       ir::Value x = in[0].to(type.dtype);
@@ -23,7 +23,7 @@ engine::ArrayPtr adapt(engine::ArrayPtr value, const ir::Type& type, const at::T
   };
   const ir::Hash key =
       ir::Hash().add(source.dtype).add(source.shape).add(type.dtype).add(type.shape).add(conjugate).add(negate);
-  return call_helper(tensor.device().index(), "copy", key, make, {std::move(value)});
+  return call_helper(tensor.device().index(), "copy", key, make, {std::move(array)});
 }
 
 bool is_long_rows_of_flat_tensor(const at::TensorBase& tensor) {
@@ -31,13 +31,13 @@ bool is_long_rows_of_flat_tensor(const at::TensorBase& tensor) {
          tensor._base().dim() == 1;
 }
 
-engine::ArrayPtr flatten(engine::ArrayPtr value) {
-  const ir::Type type = value->type;
-  const c10::DeviceIndex device = value->device;
+engine::ArrayPtr flatten(engine::ArrayPtr array) {
+  const ir::Type type = array->type;
+  const c10::DeviceIndex device = array->device;
   const auto make = [&] {
     return ir::make_function({type}, [&](const ir::Values& in) { return ir::Values{reshape(in[0], {type.numel()})}; });
   };
-  return call_helper(device, "flatten", ir::Hash().add(type.dtype).add(type.shape), make, {std::move(value)});
+  return call_helper(device, "flatten", ir::Hash().add(type.dtype).add(type.shape), make, {std::move(array)});
 }
 
 engine::ArrayPtr zeros(c10::DeviceIndex device, const ir::Type& type) {
@@ -59,7 +59,7 @@ lower::TensorMeta dense_meta_of(const at::TensorBase& tensor) {
   return meta;
 }
 
-at::Tensor new_tensor(c10::DeviceIndex device, const lower::TensorMeta& meta, engine::ArrayPtr value) {
+at::Tensor new_tensor(c10::DeviceIndex device, const lower::TensorMeta& meta, engine::ArrayPtr array) {
   TORCH_CHECK_TYPE(!ir::element_name(meta.dtype).empty(), "the tpu device does not support ", meta.dtype,
                    "; keep such tensors on the CPU, or convert them first");
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(new_storage(device, meta.span()),
@@ -68,12 +68,12 @@ at::Tensor new_tensor(c10::DeviceIndex device, const lower::TensorMeta& meta, en
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides);
   if (tensor.numel() == 0) return tensor;
   StorageState& state = *locate(tensor.storage()).state;
-  if (value && tensor.is_non_overlapping_and_dense()) {
-    state.initialize(meta, std::move(value));
-  } else if (value) {
-    state.write({meta, 0}, /*is_dense=*/false, std::move(value));
+  if (array && tensor.is_non_overlapping_and_dense()) {
+    state.initialize(meta, std::move(array));
+  } else if (array) {
+    state.write({meta, 0}, /*is_dense=*/false, std::move(array));
   } else if (tensor.is_non_overlapping_and_dense()) {
-    state.suggest(meta);
+    state.prefer(meta);
   }
   return tensor;
 }
@@ -83,9 +83,9 @@ Located locate(const at::TensorBase& tensor) {
   const c10::Storage& storage = tensor.storage();
   TORCH_CHECK(std::cmp_less_equal(view.end(), storage.nbytes()), "expected a storage of at least ", view.end(),
               " bytes under a tensor of shape ", tensor.sizes(), ", got one of ", storage.nbytes());
-  const StorageOffset place = locate(storage);
-  view.start += place.offset;
-  return {*place.state, std::move(view)};
+  const StorageOffset found = locate(storage);
+  view.start += found.offset;
+  return {*found.state, std::move(view)};
 }
 
 engine::ArrayPtr read(const at::TensorBase& tensor) {
@@ -95,20 +95,20 @@ engine::ArrayPtr read(const at::TensorBase& tensor) {
   // Autograd's zeros have no storage, and a compiled graph gets them with no dispatcher to fill them in.
   if (tensor._is_zerotensor()) return zeros(tensor.device().index(), meta_of(tensor).type());
   const auto [state, view] = locate(tensor);
-  engine::ArrayPtr value = state.read(view);
-  return tensor.is_conj() || tensor.is_neg() ? adapt(std::move(value), view.meta.type(), tensor) : value;
+  engine::ArrayPtr array = state.read(view);
+  return tensor.is_conj() || tensor.is_neg() ? adapt(std::move(array), view.meta.type(), tensor) : array;
 }
 
-void write(const at::TensorBase& tensor, engine::ArrayPtr value) {
+void write(const at::TensorBase& tensor, engine::ArrayPtr array) {
   StorageState* own = own_state(tensor.storage());
-  if (own && own->write_whole(*tensor.unsafeGetTensorImpl(), value)) return;
+  if (own && own->write_whole(*tensor.unsafeGetTensorImpl(), array)) return;
   auto [state, view] = locate(tensor);
-  value = adapt(std::move(value), view.meta.type(), tensor);
+  array = adapt(std::move(array), view.meta.type(), tensor);
   if (is_long_rows_of_flat_tensor(tensor)) {
-    value = flatten(std::move(value));
-    view.meta = lower::TensorMeta::contiguous(value->type);
+    array = flatten(std::move(array));
+    view.meta = lower::TensorMeta::contiguous(array->type);
   }
-  state.write(view, tensor.is_non_overlapping_and_dense(), std::move(value));
+  state.write(view, tensor.is_non_overlapping_and_dense(), std::move(array));
 }
 
 }  // namespace torchtpu::device

@@ -1,4 +1,4 @@
-// Between tensors and the engine's values.
+// Between tensors and the engine's arrays.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,8 +14,8 @@ lower::TensorMeta meta_of(const at::TensorBase& tensor);
 // The same without gaps or overlap, with the dimensions in the same order.
 lower::TensorMeta dense_meta_of(const at::TensorBase& tensor);
 
-// A tensor that holds `value`, or nothing yet.
-at::Tensor new_tensor(c10::DeviceIndex device, const lower::TensorMeta& meta, engine::ArrayPtr value = nullptr);
+// A tensor that holds `array`, or nothing yet.
+at::Tensor new_tensor(c10::DeviceIndex device, const lower::TensorMeta& meta, engine::ArrayPtr array = nullptr);
 
 // Where a tensor with elements lies. Raises if its storage has shrunk from under it.
 struct Located {
@@ -27,7 +27,7 @@ Located locate(const at::TensorBase& tensor);
 // The tensor's elements, with its lazy conjugation and negation applied. It must have some.
 engine::ArrayPtr read(const at::TensorBase& tensor);
 
-// Writes `value`, cast and expanded as copy_ would.
-void write(const at::TensorBase& tensor, engine::ArrayPtr value);
+// Writes `array`, cast and expanded as copy_ would.
+void write(const at::TensorBase& tensor, engine::ArrayPtr array);
 
 }  // namespace torchtpu::device

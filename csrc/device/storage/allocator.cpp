@@ -2,6 +2,7 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -16,18 +17,19 @@ namespace {
 
 using c10::CachingDeviceAllocator::DeviceStats;
 
-// An address is a tag that no real pointer has, a size class, and a slot of that class's size. So addresses are
-// aligned, never overlap, and lead back to their storage; torch.load and safetensors tell aliases by them.
+// An address is made of a tag that no real pointer has, a size class (a power of two), and an index times that size. So
+// addresses are aligned, never overlap, and lead back to their storage. torch.load and safetensors find aliases by
+// comparing them.
 constexpr uintptr_t kTag = uintptr_t{1} << 62;
 constexpr int kClassShift = 56;
 constexpr int kSmallestClass = 9;
 
 struct Allocation : StorageState, engine::FreeListed<Allocation> {
   using StorageState::StorageState;
-  size_t slot = 0;
+  size_t index_in_class = 0;
   const char* line = user_line();
   uintptr_t address() const {
-    return kTag | static_cast<uintptr_t>(size_class()) << kClassShift | slot << size_class();
+    return kTag | static_cast<uintptr_t>(size_class()) << kClassShift | index_in_class << size_class();
   }
   int size_class() const { return std::max(64 - std::countl_zero<uint64_t>(bytes() - 1), kSmallestClass); }
 };
@@ -45,14 +47,14 @@ class Allocator final : public c10::DeviceAllocator {
 
     auto* allocation = new Allocation(index, bytes);
     const std::scoped_lock lock(mutex_);
-    SizeClass& slots = classes_[allocation->size_class()];
-    if (slots.free.empty()) {
-      slots.free.push_back(slots.owners.size());
-      slots.owners.emplace_back();
+    SizeClass& size_class = classes_[allocation->size_class()];
+    if (size_class.free.empty()) {
+      size_class.free.push_back(size_class.owners.size());
+      size_class.owners.emplace_back();
     }
-    allocation->slot = slots.free.back();
-    slots.free.pop_back();
-    slots.owners[allocation->slot] = allocation;
+    allocation->index_in_class = size_class.free.back();
+    size_class.free.pop_back();
+    size_class.owners[allocation->index_in_class] = allocation;
     usage_[index].count.increase(1);
     usage_[index].bytes.increase(bytes);
     report(*allocation, bytes);
@@ -63,8 +65,8 @@ class Allocator final : public c10::DeviceAllocator {
 
   void for_each(c10::function_ref<void(Allocation&)> visit) {
     const std::scoped_lock lock(mutex_);
-    for (const SizeClass& slots : classes_) {
-      for (Allocation* owner : slots.owners) {
+    for (const SizeClass& size_class : classes_) {
+      for (Allocation* owner : size_class.owners) {
         if (owner) visit(*owner);
       }
     }
@@ -78,7 +80,7 @@ class Allocator final : public c10::DeviceAllocator {
     const bool is_token = size_class < classes_.size() && rest >> size_class < classes_[size_class].owners.size();
     Allocation* owner = is_token ? classes_[size_class].owners[rest >> size_class] : nullptr;
     TORCH_CHECK(owner, "expected the address of a tpu storage, got ", pointer);
-    return {owner, static_cast<int64_t>(rest - (owner->slot << size_class))};
+    return {owner, static_cast<int64_t>(rest - (owner->index_in_class << size_class))};
   }
 
   void copy_data(void* to, const void* from, size_t /*count*/) const override;
@@ -168,9 +170,9 @@ void Allocator::release(void* context) {
   const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
   Allocator& self = allocator();
   const std::scoped_lock lock(self.mutex_);
-  SizeClass& slots = self.classes_[allocation->size_class()];
-  slots.owners[allocation->slot] = nullptr;
-  slots.free.push_back(allocation->slot);
+  SizeClass& size_class = self.classes_[allocation->size_class()];
+  size_class.owners[allocation->index_in_class] = nullptr;
+  size_class.free.push_back(allocation->index_in_class);
   self.usage_[allocation->device()].count.decrease(1);
   self.usage_[allocation->device()].bytes.decrease(allocation->bytes());
   self.report(*allocation, -allocation->bytes());

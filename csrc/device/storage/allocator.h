@@ -1,4 +1,4 @@
-// Storages on the device. Each has StorageState, and a token address that is never dereferenced.
+// Storages on the device. Each has a StorageState, and a token address that is never dereferenced.
 #pragma once
 
 #include <c10/core/Storage.h>
@@ -10,10 +10,10 @@ namespace torchtpu::device {
 
 c10::Storage new_storage(c10::DeviceIndex device, int64_t bytes);
 
-// Another storage with the same values.
+// Another storage that shares its arrays.
 c10::Storage copy_storage(const c10::Storage& storage);
 
-// Keeps the storage's identity and as much of its values as fits.
+// Keeps the storage's identity and as many of its bytes as fit.
 void resize_storage(const c10::Storage& storage, int64_t bytes);
 
 // Null if the storage is empty, or borrows the address of another.
@@ -29,7 +29,7 @@ struct LiveStorage {
 };
 std::vector<LiveStorage> live_storages();
 
-// The contents that an address points into, and how many bytes in. PyTorch makes storages that borrow an address.
+// The storage that an address points into, and how many bytes in. PyTorch makes storages that borrow an address.
 struct StorageOffset {
   StorageState* state;
   int64_t offset;

@@ -1,6 +1,5 @@
 #include "device/storage/memo.h"
 
-#include "engine/calls/trace.h"
 #include "engine/engine.h"
 
 namespace torchtpu::device {
@@ -31,8 +30,8 @@ ir::Hash digest(const lower::Lowered& lowered) {
   hash.add(lowered.function->hash());
   add_operands(lowered.inputs);
   add_operands(lowered.assigned);
-  for (const lower::ScalarSource& scalar_arg : lowered.scalar_args)
-    hash.add(scalar_arg.kind).add(scalar_arg.operand).add(scalar_arg.must_fit.value_or(ir::DType::Undefined));
+  for (const lower::ScalarSource& source : lowered.scalar_args)
+    hash.add(source.kind).add(source.operand).add(source.must_fit.value_or(ir::DType::Undefined));
   hash.add(lowered.requirements.size());
   for (const lower::Requirement& requirement : lowered.requirements) add_operands(requirement.operands);
   for (const std::optional<lower::TensorMeta>& output : lowered.outputs)

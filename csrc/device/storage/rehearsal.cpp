@@ -18,7 +18,7 @@ void begin_rehearsal(bool has_data, Observer observer) {
   if (!has_data) for_each_storage([](StorageState& state) { state.save(saved()); });
   std::vector<engine::Array*> spared;
   for (const StorageState::Saved& storage : saved()) {
-    for (const Range& range : storage.ranges) spared.push_back(range.value.get());
+    for (const Range& range : storage.ranges) spared.push_back(range.array.get());
   }
   engine::rehearsal().begin(has_data, std::move(spared));
   engine::set_backend(engine::rehearsal());

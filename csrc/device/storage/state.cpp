@@ -18,15 +18,15 @@ lower::ViewPlan plan_for(const Range& range, const View& view) {
   return {range.meta, view.meta, (view.start - range.start) / ir::item_size(view.meta.dtype)};
 }
 
-// An invalid piece leaves its neighbours valid.
-ir::FunctionPtr join_apart(const std::vector<lower::Piece>& pieces, const TensorMeta& whole) {
-  engine::Dataflow flow{.parts = {{}}, .results = {static_cast<int32_t>(pieces.size())}};
+// The dataflow describes the join as one write for each piece, so that an invalid piece leaves its neighbours valid.
+ir::FunctionPtr join_with_dataflow(const std::vector<lower::Piece>& pieces, const TensorMeta& whole) {
+  engine::Dataflow dataflow{.parts = {{}}, .results = {static_cast<int32_t>(pieces.size())}};
   for (size_t i = 0; i < pieces.size(); ++i) {
     const View view{pieces[i].meta, pieces[i].start};
-    flow.parts.push_back({.operand_count = 2, .region = region_of({0, whole}, view, /*is_dense=*/true)});
-    flow.operands.insert(flow.operands.end(), {static_cast<int32_t>(i), engine::Dataflow::input(i)});
+    dataflow.parts.push_back({.operand_count = 2, .region = region_of({0, whole}, view, /*is_dense=*/true)});
+    dataflow.operands.insert(dataflow.operands.end(), {static_cast<int32_t>(i), engine::Dataflow::input(i)});
   }
-  return with_dataflow(lower::join_pieces(pieces, whole), std::move(flow));
+  return with_dataflow(lower::join_pieces(pieces, whole), std::move(dataflow));
 }
 
 }  // namespace
@@ -40,36 +40,38 @@ engine::ViewRegion region_of(const lower::Piece& range, const View& view, bool i
 
 engine::ArrayPtr StorageState::read(const View& view) {
   const std::scoped_lock lock(mutex_);
-  settle(view);
+  upload_staged(view);
   const Range* range = find_around(view);
   if (!range) range = &join_for(view);
-  if (range->start == view.start && range->meta.matches(view.meta)) return range->value;
-  // Transposes and reshapes are read at every step, and planning one takes longer than recording it.
+  if (range->start == view.start && range->meta.matches(view.meta)) return range->array;
+  // Transposes and reshapes are read at every step, and making a ViewPlan takes longer than recording the call. A view
+  // that starts with its range has only offsets of 0, so its metadata alone can be the key.
   if (range->start == view.start) {
     ir::Hash key;
     range->meta.add_to(key);
     view.meta.add_to(key);
     return call_helper(
-        device_, "view", key, [&] { return plan_for(*range, view).read(); }, {range->value}, {},
+        device_, "view", key, [&] { return plan_for(*range, view).read(); }, {range->array}, {},
         region_of(*range, view));
   }
   const lower::ViewPlan plan = plan_for(*range, view);
   return call_helper(
-      device_, "view", plan.key(), [&] { return plan.read(); }, {range->value}, plan.offsets(),
+      device_, "view", plan.key(), [&] { return plan.read(); }, {range->array}, plan.offsets(),
       region_of(*range, view));
 }
 
-void StorageState::write(const View& view, bool is_dense, engine::ArrayPtr value) {
+void StorageState::write(const View& view, bool is_dense, engine::ArrayPtr array) {
   const std::scoped_lock lock(mutex_);
-  settle(view);
+  upload_staged(view);
   const std::span<Range> parts = overlapped_by(view);
   Range* first = parts.data();
   Range* last = first + parts.size();
+  // Whether the write leaves nothing of the ranges that it touches. One into a gap adds a range, up to a limit.
   const bool covers =
       first == last ? ranges_.size() < kMostRanges : first->start >= view.start && last[-1].end() <= view.end();
   if (is_dense && covers) {
-    if (first != last) value->replaces(*first->value);
-    ranges_.insert(ranges_.erase(first, last), Range{{view.start, view.meta}, std::move(value)});
+    if (first != last) array->replaces(*first->array);
+    ranges_.insert(ranges_.erase(first, last), Range{{view.start, view.meta}, std::move(array)});
     return;
   }
 
@@ -77,9 +79,9 @@ void StorageState::write(const View& view, bool is_dense, engine::ArrayPtr value
   if (!range || range->meta.bytes() % ir::item_size(view.meta.dtype) != 0) range = &join(view.meta.dtype);
   const lower::ViewPlan plan = plan_for(*range, view);
   engine::ArrayPtr updated = call_helper(
-      device_, "write to a view", plan.key(), [&] { return plan.write(); }, {range->value, std::move(value)},
+      device_, "write to a view", plan.key(), [&] { return plan.write(); }, {range->array, std::move(array)},
       plan.offsets(), region_of(*range, view, is_dense));
-  updated->replaces(*range->value);
+  updated->replaces(*range->array);
   *range = {{range->start, plan.written()}, std::move(updated)};
 }
 
@@ -93,20 +95,20 @@ bool StorageState::is_whole(const c10::TensorImpl& tensor) const {
 
 engine::ArrayPtr StorageState::read_whole(const c10::TensorImpl& tensor) {
   const std::scoped_lock lock(mutex_);
-  return is_whole(tensor) ? ranges_[0].value : nullptr;
+  return is_whole(tensor) ? ranges_[0].array : nullptr;
 }
 
-bool StorageState::write_whole(const c10::TensorImpl& tensor, engine::ArrayPtr& value) {
+bool StorageState::write_whole(const c10::TensorImpl& tensor, engine::ArrayPtr& array) {
   const std::scoped_lock lock(mutex_);
-  if (!is_whole(tensor) || value->type != ranges_[0].value->type) return false;
-  value->replaces(*ranges_[0].value);
-  ranges_[0].value = std::move(value);
+  if (!is_whole(tensor) || array->type != ranges_[0].array->type) return false;
+  array->replaces(*ranges_[0].array);
+  ranges_[0].array = std::move(array);
   return true;
 }
 
 std::optional<Range> StorageState::range_around(const View& view) {
   const std::scoped_lock lock(mutex_);
-  settle(view);
+  upload_staged(view);
   const Range* range = find_around(view);
   return range ? std::optional(*range) : std::nullopt;
 }
@@ -120,7 +122,7 @@ void StorageState::stage(std::span<const std::byte> bytes) {
 void StorageState::share(StorageState& other) {
   if (&other == this) return;
   const std::scoped_lock lock(mutex_, other.mutex_);
-  if (other.bytes_ != bytes_) other.settle({TensorMeta::contiguous({ir::DType::Byte, {other.bytes_}}), 0});
+  if (other.bytes_ != bytes_) other.upload_staged({TensorMeta::contiguous({ir::DType::Byte, {other.bytes_}}), 0});
   staged_ = other.staged_;
   ranges_ = other.ranges_;
   while (!ranges_.empty() && ranges_.back().start >= bytes_) ranges_.pop_back();
@@ -135,13 +137,15 @@ void StorageState::save(std::vector<Saved>& all) {
 
 void StorageState::restore(const std::vector<Saved>& all) {
   const std::scoped_lock lock(mutex_);
-  const std::optional<size_t> place = std::exchange(saved_at_, std::nullopt);
-  if (!place || std::ranges::none_of(ranges_, [](const Range& range) { return range.value->is_placeholder; })) return;
-  ranges_ = all[*place].ranges;
-  staged_ = all[*place].staged;
+  const std::optional<size_t> index = std::exchange(saved_at_, std::nullopt);
+  if (!index || std::ranges::none_of(ranges_, [](const Range& range) { return range.array->is_placeholder; })) return;
+  ranges_ = all[*index].ranges;
+  staged_ = all[*index].staged;
 }
 
-void StorageState::settle(const View& view) {
+// Uploads the staged bytes, if there are any. They take the shape of `view` if that is dense and spans the storage, and
+// else become a flat array. Bytes other than 0 and 1 must survive, so they are never uploaded as booleans.
+void StorageState::upload_staged(const View& view) {
   if (!staged_) return;
   TensorMeta whole = view.meta;
   if (whole.bytes() != bytes_ || whole.dense_strides() != whole.strides || whole.dtype == ir::DType::Bool) {
@@ -167,7 +171,9 @@ std::span<Range> StorageState::overlapped_by(const View& view) {
           std::ranges::partition_point(ranges_, [&](const Range& r) { return r.start < end; })};
 }
 
-// A rank fills only its own part of a gather's buffer. Joining that part alone gives the same call on every rank.
+// Gives one range that holds `view`, usually by joining the whole storage. But a flat view of whole ranges is joined by
+// itself: each rank fills its own part of an all-gather's buffer, and joining only that part gives the same call on
+// every rank, wherever the part lies.
 Range& StorageState::join_for(const View& view) {
   const TensorMeta& part = view.meta;
   const std::span<Range> parts = overlapped_by(view);
@@ -178,12 +184,13 @@ Range& StorageState::join_for(const View& view) {
   return stands_alone ? join(parts, view.start, part) : join(part.dtype);
 }
 
+// Joins the whole storage into one range of `dtype`, or of bytes if booleans would lose what other ranges hold.
 Range& StorageState::join(ir::DType dtype) {
   const auto is_boolean = [](const Range& range) { return range.meta.dtype == ir::DType::Bool; };
   if (dtype == ir::DType::Bool && !std::ranges::all_of(ranges_, is_boolean)) dtype = ir::DType::Byte;
   const int64_t item = ir::item_size(dtype);
   const TensorMeta whole =
-      natural_.dtype == dtype ? natural_ : TensorMeta::contiguous({dtype, {(bytes_ + item - 1) / item}});
+      preferred_.dtype == dtype ? preferred_ : TensorMeta::contiguous({dtype, {(bytes_ + item - 1) / item}});
   return join(ranges_, 0, whole);
 }
 
@@ -191,16 +198,16 @@ Range& StorageState::join(std::span<Range> parts, int64_t start, const TensorMet
   ir::Hash key;
   whole.add_to(key);
   std::vector<lower::Piece> pieces;
-  engine::ArrayList values;
+  engine::ArrayList arrays;
   for (const Range& range : parts) {
     range.meta.add_to(key.add(range.start - start));
     pieces.push_back({range.start - start, range.meta});
-    values.push_back(range.value);
+    arrays.push_back(range.array);
   }
   engine::ArrayPtr joined =
-      call_helper(device_, "join", key, [&] { return join_apart(pieces, whole); }, std::move(values));
-  Range* place = ranges_.erase(parts.data(), parts.data() + parts.size());
-  return *ranges_.insert(place, Range{{start, whole}, std::move(joined)});
+      call_helper(device_, "join", key, [&] { return join_with_dataflow(pieces, whole); }, std::move(arrays));
+  Range* position = ranges_.erase(parts.data(), parts.data() + parts.size());
+  return *ranges_.insert(position, Range{{start, whole}, std::move(joined)});
 }
 
 }  // namespace torchtpu::device

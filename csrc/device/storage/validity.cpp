@@ -13,31 +13,32 @@ namespace {
 
 thread_local Assertions* current_assertions = nullptr;
 
-// The first of `values`, as valid as the first `counted` of them.
-engine::ArrayPtr pass_on(engine::ArrayList values, uint32_t counted) {
+// An alias of the first of `arrays`, which is invalid if any of the first `counted` is. With 0 it is always valid.
+engine::ArrayPtr alias_with_validity(engine::ArrayList arrays, uint32_t counted) {
   ir::Hash key = ir::Hash().add(counted);
-  for (const engine::ArrayPtr& value : values) key.add(value->type.dtype).add(value->type.shape);
+  for (const engine::ArrayPtr& array : arrays) key.add(array->type.dtype).add(array->type.shape);
   const auto make = [&] {
     std::vector<ir::Type> types;
-    for (const engine::ArrayPtr& value : values) types.push_back(value->type);
-    engine::Dataflow flow{.parts = {{.operand_count = counted}}, .results = {0}};
-    for (size_t i = 0; i < counted; ++i) flow.operands.push_back(engine::Dataflow::input(i));
+    for (const engine::ArrayPtr& array : arrays) types.push_back(array->type);
+    engine::Dataflow dataflow{.parts = {{.operand_count = counted}}, .results = {0}};
+    for (size_t i = 0; i < counted; ++i) dataflow.operands.push_back(engine::Dataflow::input(i));
     return with_dataflow(ir::make_function(types, [](const ir::Values& in) { return ir::Values{in[0]}; }),
-                         std::move(flow));
+                         std::move(dataflow));
   };
-  return call_helper(values[0]->device, "alias", key, make, values);
+  return call_helper(arrays[0]->device, "alias", key, make, arrays);
 }
 
 }  // namespace
 
 void make_depend(const at::Tensor& tensor, const at::Tensor& source) {
   if (tensor.numel() == 0 || source.numel() == 0 || tensor.device() != source.device()) return;
-  run_as_op(tensor.device().index(), false, [&] { write(tensor, pass_on({read(tensor), read(source)}, 2)); });
+  run_as_op(tensor.device().index(), false,
+            [&] { write(tensor, alias_with_validity({read(tensor), read(source)}, 2)); });
 }
 
 at::Tensor valid_unless(bool used, const at::Tensor& tensor) {
   if (tensor.numel() == 0) return tensor;
-  return new_tensor(tensor.device().index(), dense_meta_of(tensor), pass_on({read(tensor)}, used));
+  return new_tensor(tensor.device().index(), dense_meta_of(tensor), alias_with_validity({read(tensor)}, used));
 }
 
 void expect_valid(const at::Tensor& tensor) {
@@ -61,27 +62,26 @@ void Assertions::record(c10::DeviceIndex device, engine::Call&& call) {
     return ir::make_function(call.function->inputs(), [&](const ir::Values& in) {
       ir::Builder& builder = ir::Builder::current();
       ir::Values scalar_args;
-      for (const ir::ScalarArg& scalar_arg : call.function->scalar_args())
-        scalar_args.push_back(builder.scalar_arg(scalar_arg));
+      for (const ir::ScalarArg& arg : call.function->scalar_args()) scalar_args.push_back(builder.scalar_arg(arg));
       builder.call(*call.function, in, scalar_args);
       return ir::Values{ir::constant(ir::DType::Bool, true)};
     });
   });
   call.site.op = op_;
-  witnesses_.push_back(std::move(engine::record(device, std::move(call))[0]));
+  flags_.push_back(std::move(engine::record(device, std::move(call))[0]));
 }
 
 void Assertions::expect_held() const {
-  for (const engine::ArrayPtr& witness : witnesses_) engine::queue_of(witness->device).expect_valid(witness);
+  for (const engine::ArrayPtr& flag : flags_) engine::queue_of(flag->device).expect_valid(flag);
 }
 
 engine::ArrayPtr Assertions::guard(engine::ArrayPtr result) const {
-  engine::ArrayList values{std::move(result)};
-  for (const engine::ArrayPtr& witness : witnesses_) {
-    if (witness->device == values[0]->device) values.push_back(witness);
+  engine::ArrayList arrays{std::move(result)};
+  for (const engine::ArrayPtr& flag : flags_) {
+    if (flag->device == arrays[0]->device) arrays.push_back(flag);
   }
-  const auto count = static_cast<uint32_t>(values.size());
-  return count == 1 ? values[0] : pass_on(std::move(values), count);
+  const auto count = static_cast<uint32_t>(arrays.size());
+  return count == 1 ? arrays[0] : alias_with_validity(std::move(arrays), count);
 }
 
 }  // namespace torchtpu::device

@@ -16,7 +16,9 @@ at::Tensor valid_unless(bool used, const at::Tensor& tensor);
 // Raises what reading `tensor` would, and copies nothing.
 void expect_valid(const at::Tensor& tensor);
 
-// While it lives, this thread runs an op as many calls. An assertion among them has no result, but guards the op's.
+// While it lives, this thread runs one op as many calls, as a decomposition that cannot be traced does. An assertion
+// among them has no result that its failure could invalidate, so this collects them, and `guard` makes the op's results
+// depend on them.
 class Assertions {
  public:
   explicit Assertions(const char* op);
@@ -33,13 +35,14 @@ class Assertions {
   // Raises if one has failed, so that the op does not go on with what it reads.
   void expect_held() const;
 
+  // `result`, but invalid if any of the assertions has failed.
   engine::ArrayPtr guard(engine::ArrayPtr result) const;
 
  private:
   Assertions* outer_;
   const char* op_;
   const engine::Trace* trace_ = engine::Trace::current();
-  engine::ArrayList witnesses_;  // Each is invalid if its assertion has failed.
+  engine::ArrayList flags_;  // One dummy result for each assertion, which is invalid if that has failed.
 };
 
 }  // namespace torchtpu::device

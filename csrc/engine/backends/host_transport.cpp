@@ -30,7 +30,7 @@ struct Transport {
       std::string error = collective ? "" : "a program with collectives was run outside its process group";
       try {
         if (collective) {
-          const ScopedSpan watch(Track::Collectives, collective->op, collective->type.bytes(), collective->correlation);
+          const ScopedSpan span(Track::Collectives, collective->op, collective->type.bytes(), collective->correlation);
           collective->run_on_host(call.input, call.output);
         }
       } catch (const std::exception& cause) {

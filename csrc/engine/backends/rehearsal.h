@@ -27,8 +27,8 @@ class Rehearsal final : public Backend {
 
   explicit Rehearsal(Backend& live) : live_(live) {}
 
-  // The queues must be empty at both. `spared` are arrays that the caller holds, once each, in order to put them back
-  // afterwards; a live run would have freed or donated them.
+  // The queues must be empty when either is called. `spared` are arrays that the caller holds, once each, in order to
+  // put them back afterwards; a live run would have freed or donated them.
   void begin(bool has_data, std::vector<Array*> spared);
   void end();
 

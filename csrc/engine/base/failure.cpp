@@ -89,7 +89,8 @@ void raise_if(const Wanted& is_wanted) {
   if (const Taken taken = take_if(is_wanted); !taken.failures.empty()) raise(taken.failures, taken.unlisted);
 }
 
-// No read can take an orphan off the list, so the first of its device and sort can stand for the later ones.
+// An orphan is a failure that has been warned about and that no array refers to, so no read will take it off the list.
+// To bound the list, later orphans are only counted, under the first of the same device and sort.
 void fold_orphans(std::vector<Entry>& entries) {
   const auto is_orphan = [](const Entry& entry) { return entry.is_warned && entry.failure.use_count() == 1; };
   for (auto entry = entries.begin() + kMostListed; entry != entries.end(); ++entry) {

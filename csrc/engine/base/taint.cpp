@@ -28,7 +28,7 @@ std::vector<FailurePtr> causes_of(const Ranges& ranges) {
   return causes;
 }
 
-Taint smear(const Ranges& ranges) {
+Taint taint_whole(const Ranges& ranges) {
   Ranges whole;
   for (FailurePtr& cause : causes_of(ranges)) whole.push_back({std::move(cause)});
   return share(std::move(whole));
@@ -50,11 +50,11 @@ Taint taint_of(FailurePtr failure) { return share({{std::move(failure)}}); }
 Taint mix(const Taint& a, const Taint& b) {
   if (!a || !b || a == b) {
     const Taint& only = a ? a : b;
-    return !only || std::ranges::all_of(*only, is_whole) ? only : smear(*only);
+    return !only || std::ranges::all_of(*only, is_whole) ? only : taint_whole(*only);
   }
   Ranges both = *a;
   both.insert(both.end(), b->begin(), b->end());
-  return smear(both);
+  return taint_whole(both);
 }
 
 Taint read_through(const ViewRegion& region, const Taint& whole) {
@@ -65,7 +65,7 @@ Taint read_through(const ViewRegion& region, const Taint& whole) {
     const Extent part{std::max(extent.begin, begin) - begin, std::min(extent.end, end) - begin};
     if (part.begin < part.end) inside.push_back({failure, part});
   }
-  return region.kind == ViewRegion::Kind::Exact ? share(std::move(inside)) : smear(inside);
+  return region.kind == ViewRegion::Kind::Exact ? share(std::move(inside)) : taint_whole(inside);
 }
 
 Taint write_through(const ViewRegion& region, const Taint& whole, const Taint& part) {
@@ -84,7 +84,7 @@ Taint write_through(const ViewRegion& region, const Taint& whole, const Taint& p
     const Extent placed{begin + extent.begin, begin + std::min(extent.end, end - begin)};
     add(ranges, failure, region.kind == ViewRegion::Kind::Exact ? placed : region.extent);
   }
-  return ranges.size() > kMostRanges ? smear(ranges) : share(std::move(ranges));
+  return ranges.size() > kMostRanges ? taint_whole(ranges) : share(std::move(ranges));
 }
 
 void raise_if_tainted(const Taint& taint) {

@@ -44,7 +44,8 @@ Taint write_through(const ViewRegion& region, const Taint& whole, const Taint& p
 // Raises the failures of `taint`, if it has any.
 void raise_if_tainted(const Taint& taint);
 
-// What a launch has come to. It belongs to the device's queue until it is known, and never changes afterwards.
+// Which results of a launch are invalid. It belongs to the device's queue until it is known, and never changes
+// afterwards.
 struct Validity {
   uint64_t launch = 0;
   bool is_known = false;

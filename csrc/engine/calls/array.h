@@ -15,8 +15,7 @@ namespace torchtpu::engine {
 
 class Trace;
 
-// Who holds a reference decides everything: an unreferenced result is not computed, and an unreferenced input is
-// donated.
+// References decide what a program does: an unreferenced result is not computed, and an unreferenced input is donated.
 class Array : public c10::intrusive_ptr_target, public FreeListed<Array> {
  public:
   Array(ir::Type type, c10::DeviceIndex device, const Trace* trace = nullptr)
@@ -27,7 +26,8 @@ class Array : public c10::intrusive_ptr_target, public FreeListed<Array> {
   const c10::DeviceIndex device;
   const Trace* const trace;  // Set in a tracer, which stands for an input or a result of that trace.
 
-  // Notes that this array takes the place of `old` in a storage, and so is the first choice for its donated buffer.
+  // Notes that this array replaces `old` in a storage, and so is the first choice for its donated buffer. Successive
+  // arrays of one tensor share a number, their lineage.
   void replaces(const Array& old) { lineage_.store(old.lineage(), std::memory_order_relaxed); }
   uint64_t lineage() const { return lineage_.load(std::memory_order_relaxed); }
 
@@ -41,9 +41,9 @@ class Array : public c10::intrusive_ptr_target, public FreeListed<Array> {
   bool is_placeholder = false;  // Made up by a rehearsal. It need not have a buffer.
   BufferPtr buffer;
   ir::Dims padded_shape;  // That of the buffer, if it is larger than the array.
-  // Null if it is surely valid, or not launched yet. That of a suspended array says why it found no room.
+  // Null if it is surely valid, or not launched yet. In a suspended array it holds the out-of-memory error, if any.
   ValidityPtr validity;
-  uint32_t result = 0;  // Its number in the validity.
+  uint32_t result = 0;  // Its index among the results that `validity` covers.
 
   Taint taint() const { return validity ? validity->taint(result) : nullptr; }
   bool is_lost() const { return validity && validity->is_lost; }

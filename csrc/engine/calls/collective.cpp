@@ -18,7 +18,9 @@ int64_t stride_of(const std::vector<int>& ranks) {
   return std::ranges::adjacent_find(ranks, is_uneven) == ranks.end() ? stride : 0;
 }
 
-// A rank knows only its own groups. If each is a row of one grid, the grid tells the groups of all the others.
+// A program's collectives must name the groups of all its ranks, but a rank knows only its own. If each of those is a
+// row of one grid, as a DeviceMesh's are, the grid tells the others. Gives the ranks that the groups connect, or none
+// if there is no such grid. `strides` gets each group's stride among those ranks.
 std::vector<int> ranks_of_grid(const std::vector<const Communicator*>& comms, std::map<int64_t, int64_t>& strides) {
   std::set<int64_t> bounds;
   for (const Communicator* comm : comms) bounds.insert({comm->stride, comm->stride * comm->members().count});

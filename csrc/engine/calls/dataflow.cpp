@@ -7,10 +7,11 @@
 namespace torchtpu::engine {
 namespace {
 
-// The deleter of a pointer that shares another's Function. It gives a dataflow to that pointer and its copies alone.
-struct Rider {
+// Equal Functions can come from different calls, so a dataflow belongs to one FunctionPtr and its copies, and not to
+// the Function. It is stored as that pointer's deleter, where std::get_deleter finds it.
+struct AttachedDataflow {
   ir::FunctionPtr function;
-  Dataflow flow;
+  Dataflow dataflow;
   void operator()(const ir::Function* /*shared*/) const {}
 };
 
@@ -18,11 +19,11 @@ using Taints = std::vector<Taint>;
 
 Taint mix_all(std::span<const Taint> taints) { return std::accumulate(taints.begin(), taints.end(), Taint(), mix); }
 
-class Spreader {
+class TaintPropagator {
  public:
-  explicit Spreader(const Sources& sources) : sources_(sources) {}
+  explicit TaintPropagator(const Sources& sources) : sources_(sources) {}
 
-  Taints through(const Dataflow& flow, std::span<const Taint> inputs, bool is_backward) {
+  Taints through(const Dataflow& dataflow, std::span<const Taint> inputs, bool is_backward) {
     Taints made;
     const auto lookup = [&](std::span<const int32_t> numbers) {
       Taints found;
@@ -32,8 +33,8 @@ class Spreader {
     };
     size_t next = 0;
     Taint guard;
-    for (const Dataflow::Part& part : flow.parts) {
-      const Taints operands = lookup(std::span(flow.operands).subspan(next, part.operand_count));
+    for (const Dataflow::Part& part : dataflow.parts) {
+      const Taints operands = lookup(std::span(dataflow.operands).subspan(next, part.operand_count));
       next += part.operand_count;
       guard = part.is_guarded ? mix(guard, asserted_) : nullptr;
       asserted_ = nullptr;
@@ -41,7 +42,7 @@ class Spreader {
         made.push_back(guard ? mix(result, guard) : result);
       }
     }
-    return lookup(flow.results);
+    return lookup(dataflow.results);
   }
 
  private:
@@ -52,19 +53,21 @@ class Spreader {
                                    : write_through(part.region, operands[0], operands[1])};
     }
     if (!part.function) return {mix_all(operands)};
-    const Rider* rider = std::get_deleter<Rider>(part.function);
-    return rider ? through(rider->flow, operands, is_backward) : through_op(*part.function, operands, is_backward);
+    const AttachedDataflow* attached = std::get_deleter<AttachedDataflow>(part.function);
+    return attached ? through(attached->dataflow, operands, is_backward)
+                    : through_op(*part.function, operands, is_backward);
   }
 
+  // Follows the nodes of one op. Each result has the taint of the inputs that it reads, and of all the op's checks.
   Taints through_op(const ir::Function& op, const Taints& operands, bool is_backward) {
     const Taint any = mix_all(operands);
     if (!any && op.checks().empty()) return Taints(op.results().size());
-    Taints arrays;
+    Taints values;
     Taint own;
     for (const ir::Node& node : op.nodes()) {
       Taint taint = node.prim == ir::Prim::Parameter ? mix(operands[node.attrs[0][0]], nullptr) : nullptr;
-      for (const ir::Id id : node.operands) taint = mix(taint, arrays[id]);
-      arrays.insert(arrays.end(), node.types.size(), taint);
+      for (const ir::Id id : node.operands) taint = mix(taint, values[id]);
+      values.insert(values.end(), node.types.size(), taint);
       if (node.prim != ir::Prim::Check) continue;
       const size_t number = checks_++;
       // A backward op checks the indices of its forward op again, which is no new error.
@@ -73,13 +76,13 @@ class Spreader {
     }
     if (op.results().empty()) asserted_ = own;
     Taints results;
-    for (const ir::Id id : op.results()) results.push_back(mix(arrays[id], own));
+    for (const ir::Id id : op.results()) results.push_back(mix(values[id], own));
     return results;
   }
 
   const Sources& sources_;
   size_t checks_ = 0;
-  Taint asserted_;  // By the latest part.
+  Taint asserted_;  // The taint of the latest part's failed checks, if that part was an assertion.
 };
 
 }  // namespace
@@ -94,32 +97,32 @@ Dataflow::Part Dataflow::part_for(const Call& call) {
 }
 
 Dataflow Dataflow::of(std::span<const Call> calls, const ArrayList& inputs, const ArrayList& outputs) {
-  Dataflow flow;
+  Dataflow dataflow;
   ska::flat_hash_map<const Array*, int32_t> numbers;
   for (size_t i = 0; i < inputs.size(); ++i) numbers[inputs[i].get()] = input(i);
   // What is neither an input nor a result is a host scalar, which is always valid.
-  flow.parts.emplace_back();
+  dataflow.parts.emplace_back();
   const auto number_of = [&](const ArrayPtr& array) { return numbers[array.get()]; };
   int32_t next = 1;
   const char* line = nullptr;
   for (const Call& call : calls) {
-    flow.parts.push_back(part_for(call));
+    dataflow.parts.push_back(part_for(call));
     // PyTorch takes an op such as one_hot apart into assertions and arithmetic, which only their line still joins.
-    flow.parts.back().is_guarded = std::exchange(line, call.site.source.line) == call.site.source.line && line;
-    for (const ArrayPtr& operand : call.inputs) flow.operands.push_back(number_of(operand));
+    dataflow.parts.back().is_guarded = std::exchange(line, call.site.source.line) == call.site.source.line && line;
+    for (const ArrayPtr& operand : call.inputs) dataflow.operands.push_back(number_of(operand));
     for (const ArrayPtr& result : call.outputs) numbers[result.get()] = next++;
   }
-  for (const ArrayPtr& output : outputs) flow.results.push_back(number_of(output));
-  return flow;
+  for (const ArrayPtr& output : outputs) dataflow.results.push_back(number_of(output));
+  return dataflow;
 }
 
-ir::FunctionPtr with_dataflow(ir::FunctionPtr function, Dataflow flow) {
+ir::FunctionPtr with_dataflow(ir::FunctionPtr function, Dataflow dataflow) {
   const ir::Function* shared = function.get();
-  return {shared, Rider{std::move(function), std::move(flow)}};
+  return {shared, AttachedDataflow{std::move(function), std::move(dataflow)}};
 }
 
-std::vector<Taint> spread(const Dataflow& flow, std::span<const Taint> inputs, const Sources& sources) {
-  return Spreader(sources).through(flow, inputs, /*is_backward=*/false);
+std::vector<Taint> spread(const Dataflow& dataflow, std::span<const Taint> inputs, const Sources& sources) {
+  return TaintPropagator(sources).through(dataflow, inputs, /*is_backward=*/false);
 }
 
 }  // namespace torchtpu::engine

@@ -7,6 +7,7 @@
 
 namespace torchtpu::engine {
 
+// A list of parts, each a call or a piece of one, and the numbers of the values that each reads.
 struct Dataflow {
   // The parts' results are numbered in order from 0, and the inputs down from here.
   static constexpr int32_t kFirstInput = -2;
@@ -17,7 +18,8 @@ struct Dataflow {
     uint32_t operand_count = 0;
     bool is_backward = false;
     bool is_collective = false;
-    bool is_guarded = false;  // By the assertions that guard the part before it, and by that part's own.
+    // Whether it is invalid if the part before it is a failed assertion, or is guarded by one.
+    bool is_guarded = false;
     ViewRegion region{};  // If set, it reads a view of its one operand, or writes its second operand into its first.
   };
 
@@ -29,11 +31,12 @@ struct Dataflow {
   std::vector<int32_t> results;
 };
 
-// `function`, with the word that its results depend on its inputs and checks as in `flow`, whose parts must have those
-// checks in order. Without that a Function is one op: its results depend on all its checks, and on the inputs that
-// their nodes read. No hash and no program includes the dataflow.
-ir::FunctionPtr with_dataflow(ir::FunctionPtr function, Dataflow flow);
+// `function` with `dataflow` attached, which says how its results depend on its inputs and checks. The parts must have
+// the Function's checks, in order. A Function without a dataflow counts as one op: its results depend on all its
+// checks, and on the inputs that their nodes read. No hash and no program includes the dataflow.
+ir::FunctionPtr with_dataflow(ir::FunctionPtr function, Dataflow dataflow);
 
+// Where taints come from, besides the inputs.
 struct Sources {
   // The taint that comes of a check, by its number among all the parts' checks.
   c10::function_ref<Taint(size_t check, bool is_assertion)> check;
@@ -41,7 +44,8 @@ struct Sources {
   c10::function_ref<Taint(const Taint& input)> collective;
 };
 
-// The taints of the results of `flow`. A check is not asked about if it may only have tripped over an earlier failure.
-std::vector<Taint> spread(const Dataflow& flow, std::span<const Taint> inputs, const Sources& sources);
+// The taints of the results of `dataflow`. A check that reads an invalid value takes that value's taint, and `sources`
+// is not asked about it: its own failure would only be a consequence.
+std::vector<Taint> spread(const Dataflow& dataflow, std::span<const Taint> inputs, const Sources& sources);
 
 }  // namespace torchtpu::engine

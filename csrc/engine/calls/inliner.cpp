@@ -9,7 +9,7 @@ namespace {
 
 // The Python package parses this.
 ir::Origin origin_of(const Call& call) {
-  const auto& [op, source, correlation, origin, watcher] = call.site;
+  const auto& [op, source, correlation, origin, thread] = call.site;
   if (origin) return std::make_shared<std::string>(c10::str(op, '|', *origin));
   if (!source.line) return nullptr;
   return std::make_shared<std::string>(c10::str(op, '|', source.line, '|', source.module ? source.module : "", '|',
@@ -32,12 +32,12 @@ void Inliner::add(std::span<const Call* const> calls, ScalarMaker next_scalar, C
     for (size_t k = 0; k < call.scalars.size(); ++k) scalar_args.push_back(next_scalar(call, k));
     ir::Values inputs;
     for (const ArrayPtr& input : call.inputs) {
-      inputs.push_back((held_back_.count(input.get()) ? held_back_ : arrays_).at(input.get()));
+      inputs.push_back((held_back_.count(input.get()) ? held_back_ : values_).at(input.get()));
     }
     const ir::Values results =
         builder_.call(*call.function, inputs, scalar_args, std::bind_front(on_check, std::cref(call)));
     for (size_t k = 0; k < results.size(); ++k) {
-      arrays_[call.outputs[k].get()] = results[k];
+      values_[call.outputs[k].get()] = results[k];
       if (call.phase == Phase::Backward) gradients_.push_back(call.outputs[k].get());
     }
   }
@@ -53,7 +53,7 @@ void Inliner::hold_back(std::span<const Call* const> calls, size_t first) {
   for (const Call* call : calls.subspan(first)) {
     in_block = in_block && call->phase == Phase::Recompute;
     for (const ArrayPtr& input : call->inputs) {
-      if (!arrays_.count(input.get()) || !read_later.insert(input.get()).second) continue;
+      if (!values_.count(input.get()) || !read_later.insert(input.get()).second) continue;
       if (in_block) held.push_back(input.get());
     }
   }
@@ -63,21 +63,21 @@ void Inliner::hold_back(std::span<const Call* const> calls, size_t first) {
     if (read_later.count(gradient)) held.push_back(gradient);
   }
   ir::Values before;
-  for (const Array* array : held) before.push_back(arrays_.at(array));
+  for (const Array* array : held) before.push_back(values_.at(array));
   const ir::Values after = ir::barrier(before);
-  for (size_t i = 0; i < held.size(); ++i) (i < input_count ? held_back_ : arrays_)[held[i]] = after[i];
+  for (size_t i = 0; i < held.size(); ++i) (i < input_count ? held_back_ : values_)[held[i]] = after[i];
 }
 
 ir::Values Inliner::lookup(const std::vector<Array*>& arrays) const {
   ir::Values found;
-  for (const Array* array : arrays) found.push_back(arrays_.at(array));
+  for (const Array* array : arrays) found.push_back(values_.at(array));
   return found;
 }
 
 void check_at_its_line(const Call& call, ir::Value failed, ir::Value number, const ir::Check& check) {
-  ir::Check placed = check;
-  if (call.site.source.line) placed.message = c10::str(describe(call.site), ": ", check.message);
-  ir::check(failed, number, placed);
+  ir::Check located = check;
+  if (call.site.source.line) located.message = c10::str(describe(call.site), ": ", check.message);
+  ir::check(failed, number, located);
 }
 
 bool recomputes(std::span<const Call* const> calls) {

@@ -12,7 +12,7 @@ namespace torchtpu::engine {
 // Inlines calls into a Function under construction, following their arrays from one to the next.
 class Inliner {
  public:
-  void bind(const Array* array, ir::Value as) { arrays_[array] = as; }
+  void bind(const Array* array, ir::Value as) { values_[array] = as; }
 
   // `next_scalar` gives the value of each scalar argument of each call in turn. `on_check` gets their checks.
   using ScalarMaker = c10::function_ref<ir::Value(const Call&, size_t)>;
@@ -26,7 +26,7 @@ class Inliner {
   void hold_back(std::span<const Call* const> calls, size_t first);
 
   ir::Builder builder_;
-  ska::flat_hash_map<const Array*, ir::Value> arrays_;
+  ska::flat_hash_map<const Array*, ir::Value> values_;
   ska::flat_hash_map<const Array*, ir::Value> held_back_;  // What the recomputation under way reads instead.
   std::vector<const Array*> gradients_;                    // Made since the last recomputation.
 };

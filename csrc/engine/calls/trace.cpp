@@ -53,9 +53,8 @@ ir::FunctionPtr Trace::finish(const ArrayList& inputs, const ArrayList& outputs,
   for (const ArrayPtr& scalar : scalars)
     function.bind(scalar.get(), function.builder().scalar_arg({scalar->type.dtype}));
   const auto next_scalar = [&](const Call& call, size_t index) {
-    const ir::ScalarArg& scalar_arg = call.function->scalar_args()[index];
-    return scalar_arg.is_random ? function.builder().scalar_arg(scalar_arg)
-                                : ir::constant_bits(scalar_arg.dtype, call.scalars[index]);
+    const ir::ScalarArg& arg = call.function->scalar_args()[index];
+    return arg.is_random ? function.builder().scalar_arg(arg) : ir::constant_bits(arg.dtype, call.scalars[index]);
   };
   const auto on_check = [&](const Call& call, ir::Value failed, ir::Value number, const ir::Check& check) {
     kind_ == Kind::Graph ? check_at_its_line(call, failed, number, check) : ir::check(failed, number, check);

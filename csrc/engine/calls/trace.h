@@ -12,8 +12,8 @@ namespace torchtpu::engine {
 // While it lives, this thread's calls come here and not to a queue.
 class Trace {
  public:
-  // A graph is a whole compiled region. It may draw random numbers and issue collectives, and its ops keep their lines
-  // and phases.
+  // A Graph is a whole compiled region. It may draw random numbers and issue collectives, and its ops keep their source
+  // lines and phases.
   enum class Kind : uint8_t { Op, Graph };
   explicit Trace(Kind kind = Kind::Op);
   ~Trace();
@@ -48,7 +48,7 @@ class Trace {
   Trace* outer_;
   Kind kind_;
   Calls calls_;
-  std::map<size_t, CollectiveFactory> factories_;  // By the places of their calls.
+  std::map<size_t, CollectiveFactory> factories_;  // By the indices of their calls.
   ska::flat_hash_set<const Array*> read_;
   bool is_untraceable_ = false;
 };

@@ -12,7 +12,7 @@
 namespace torchtpu::engine {
 namespace {
 
-// So a short last batch gets a program of its own, and pads nothing.
+// This many lists of sizes get exact programs, so a loader's short last batch does not cause any padding.
 constexpr size_t kExactShapes = 2;
 constexpr size_t kSamples = kExactShapes + 1;
 
@@ -33,7 +33,7 @@ constexpr int64_t kLargestBound = 1 << 28;
 
 constexpr size_t kHintsKept = 4;
 
-// 8, 16, 32, 64, 128, 192, 256, 384, 512, 768 and so on. A TPU's tiles are 8 by 128, so finer steps would save little.
+// 8, 16, 32, 64, 128, 192, 256, 384, 512, 768 and so on. A TPU's tiles are 8 by 128, so finer ones would save little.
 int64_t bucket_of(int64_t size) {
   const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(size, 8))));
   return power >= 256 && size <= power / 4 * 3 ? power / 4 * 3 : power;
@@ -41,8 +41,8 @@ int64_t bucket_of(int64_t size) {
 
 using Hints = std::vector<SizeHint>;
 
-// The latest last.
-Hints exchange_hints(const std::function<void(Hints&)>& change) {
+// Applies `change` to the process's hints, and gives a copy of them, the latest last.
+Hints update_hints(const std::function<void(Hints&)>& change) {
   static std::mutex mutex;
   static auto& hints = *new Hints;
   const std::scoped_lock lock(mutex);
@@ -50,8 +50,9 @@ Hints exchange_hints(const std::function<void(Hints&)>& change) {
   return hints;
 }
 
-// A launch's packed scalars, their slices and its report of checks, which are never padded. They come last.
-std::set<const ir::Type*> own_arrays(const ir::Function& exact) {
+// The arrays that linking adds, which are never padded: the packed scalar arguments (the last input), the slices that
+// unpack them, and the report of checks (the last result).
+std::set<const ir::Type*> bookkeeping_arrays(const ir::Function& exact) {
   std::set<const ir::Type*> own;
   for (const ir::Node& node : exact.nodes()) {
     if (node.prim != ir::Prim::Concatenate || exact.results().empty() || node.result != exact.results().back())
@@ -69,40 +70,43 @@ std::set<const ir::Type*> own_arrays(const ir::Function& exact) {
   return own;
 }
 
-// What `sizes` would be if the hinted ones were one larger. A wrong guess pads what need not be, once.
-std::vector<int64_t> guess_others(const ir::Function& exact, std::vector<int64_t> sizes, const Hints& hints) {
+// Makes up a second sample, so that a hint can take effect at the first launch: what `sizes` would be if the hinted
+// ones were a little larger. A size is taken to follow a hinted `n` if it is within 1 of `n`, or a multiple of `n` or
+// of `n - 1`, unless it is also a dimension of an input that has no hinted size. Each hint grows by a different amount,
+// which keeps their variables apart. A wrong guess only pads what need not be padded.
+std::vector<int64_t> guess_next_sizes(const ir::Function& exact, std::vector<int64_t> sizes, const Hints& hints) {
   const auto is_hinted = [&](int64_t size) { return std::ranges::find(hints, size, &SizeHint::size) != hints.end(); };
   std::set<int64_t> fixed;
   for (const ir::Type& type : exact.inputs()) {
     if (std::ranges::none_of(type.shape, is_hinted)) fixed.insert(type.shape.begin(), type.shape.end());
   }
   const std::vector<const ir::Type*> arrays = ir::list_arrays(exact);
-  const std::set<const ir::Type*> own = own_arrays(exact);
+  const std::set<const ir::Type*> own = bookkeeping_arrays(exact);
   for (size_t i = 0; int64_t& size : sizes) {
     if (own.contains(arrays[i++])) continue;
     if (size < 2 || size > kLargestBound || (fixed.contains(size) && !is_hinted(size))) continue;
-    for (int64_t turn = 1; const SizeHint& hint : hints) {
+    for (int64_t increment = 1; const SizeHint& hint : hints) {
       const int64_t n = hint.size;
       const int64_t times = std::abs(size - n) <= 1        ? 1
                             : size % n == 0                ? size / n
                             : n > 2 && size % (n - 1) == 0 ? size / (n - 1)
                                                            : 0;
-      size += times * turn++;
+      size += times * increment++;
       if (times > 0) break;
     }
   }
   return sizes;
 }
 
-// A set of sizes that have always been equal.
+// The entries of a list of sizes that have changed, and have always been equal to each other.
 struct Variable {
   int64_t size;
-  ir::Dims changes;  // From the first sample to each later one, and to now.
-  bool is_dimension = false;
+  ir::Dims changes;           // From the first sample to each later one, and to now.
+  bool is_dimension = false;  // Of some array. If not, it is an offset or a constant, and needs no bound.
 };
 
-// How many times as fast as `base` a variable moves, or 0 if it does not move with it.
-int64_t pace(const Variable& variable, const Variable& base) {
+// The positive integer k for which each change of `variable` was k times that of `base`, or 0 if there is none.
+int64_t rate_of(const Variable& variable, const Variable& base) {
   const auto moved = std::ranges::find_if(base.changes, [](int64_t change) { return change != 0; });
   if (moved == base.changes.end()) return 0;
   const int64_t factor = variable.changes[moved - base.changes.begin()] / *moved;
@@ -110,7 +114,9 @@ int64_t pace(const Variable& variable, const Variable& base) {
   return std::ranges::equal(variable.changes, base.changes, follows) ? std::max<int64_t>(factor, 0) : 0;
 }
 
-// Sizes that follow one length, such as the rows of a flattened batch, all enter their next bucket when it does.
+// A variable is padded to `factor * bucket + rest`, where `bucket` is that of the length that it follows. With a batch
+// of 4, the 4 * n rows of a flattened batch get 4 * bucket_of(n). So all sizes that follow n enter their next bucket
+// when n does, which costs one compile and not one for each.
 struct Bound {
   int64_t factor;
   int64_t bucket;
@@ -118,17 +124,19 @@ struct Bound {
 };
 
 Bound bound_of(const Variable& variable, const std::vector<Variable>& all, const Hints& hints) {
+  // The base is the dimension that `variable` outpaces by the largest factor, and among those the smallest.
   const Variable* base = &variable;
   int64_t factor = 1;
   for (const Variable& other : all) {
-    const int64_t times = other.is_dimension ? pace(variable, other) : 0;
+    const int64_t times = other.is_dimension ? rate_of(variable, other) : 0;
     if (times < factor || (times == factor && other.size >= base->size)) continue;
     base = &other;
     factor = times;
   }
+  // The bucket must also hold the dimensions that run a little ahead of the base.
   int64_t reach = base->size;
   for (const Variable& other : all) {
-    const bool is_near = other.is_dimension && pace(other, *base) == 1 && other.size <= base->size + kNear;
+    const bool is_near = other.is_dimension && rate_of(other, *base) == 1 && other.size <= base->size + kNear;
     if (is_near) reach = std::max(reach, other.size);
   }
   int64_t bucket = bucket_of(reach);
@@ -144,7 +152,7 @@ double count_elements(const ir::Function& function) {
   return total;
 }
 
-// Gives the bytes of the array if it has padding.
+// Appends the padded shape to `shapes`, or an empty one if nothing is padded. Gives the padded array's bytes, or 0.
 int64_t note_shape(const ir::Type& exact, const ir::Type& padded, std::vector<ir::Dims>& shapes) {
   shapes.push_back(exact == padded ? ir::Dims() : padded.shape);
   return exact == padded ? 0 : padded.bytes();
@@ -153,7 +161,7 @@ int64_t note_shape(const ir::Type& exact, const ir::Type& padded, std::vector<ir
 }  // namespace
 
 void hint_size(SizeHint hint) {
-  exchange_hints([&](Hints& hints) {
+  update_hints([&](Hints& hints) {
     std::erase_if(
         hints, [&](const SizeHint& old) { return old.size == hint.size || (old.most > 0 && old.most == hint.most); });
     if (hints.size() == kHintsKept) hints.erase(hints.begin());
@@ -164,10 +172,10 @@ void hint_size(SizeHint hint) {
 size_t Buckets::History::note(const std::vector<int64_t>& sizes) {
   const auto seen = static_cast<size_t>(std::ranges::find(samples, sizes) - samples.begin());
   if (seen == samples.size() && seen < kSamples) samples.push_back(sizes);
-  if (samples.size() > 1) marks.resize(sizes.size());
-  for (size_t i = 0; i < marks.size(); ++i) {
+  if (samples.size() > 1) classes.resize(sizes.size());
+  for (size_t i = 0; i < classes.size(); ++i) {
     const int64_t first = samples[0][i];
-    if (marks[i] != 0 || sizes[i] != first) marks[i] = ir::Hash().add(marks[i]).add(first).add(sizes[i]).low | 1;
+    if (classes[i] != 0 || sizes[i] != first) classes[i] = ir::Hash().add(classes[i]).add(first).add(sizes[i]).low | 1;
   }
   return seen;
 }
@@ -180,22 +188,23 @@ std::optional<Buckets::Fitted> Buckets::fit(const ir::Function& exact) {
   const size_t seen = history.note(sizes);
   histories_.put(exact.structure(), std::make_shared<const History>(history), sizes.size() * history.samples.size());
 
-  Hints hints = exchange_hints([](Hints& /*kept*/) {});
+  Hints hints = update_hints([](Hints& /*kept*/) {});
   std::erase_if(hints, [&](const SizeHint& hint) { return std::ranges::find(sizes, hint.size) == sizes.end(); });
-  if (!hints.empty() && history.samples.size() == 1) history.note(guess_others(exact, sizes, hints));
+  if (!hints.empty() && history.samples.size() == 1) history.note(guess_next_sizes(exact, sizes, hints));
   const int64_t floor = floor_of(exact.structure());
   if (history.samples.size() == 1 || (seen < kExactShapes && hints.empty() && floor == 0)) return std::nullopt;
 
   const std::vector<const ir::Type*> arrays = ir::list_arrays(exact);
+  // Entries of one class become one variable.
   const std::vector<int64_t>& first = history.samples[0];
   std::vector<ir::Extent> extents;
   std::vector<Variable> variables;
   std::map<uint64_t, int32_t> numbers;
   for (size_t i = 0; i < sizes.size(); ++i) {
     extents.push_back({sizes[i]});
-    if (history.marks[i] == 0) continue;
+    if (history.classes[i] == 0) continue;
     if (!std::in_range<int32_t>(sizes[i])) return std::nullopt;
-    const auto [entry, is_new] = numbers.try_emplace(history.marks[i], variables.size());
+    const auto [entry, is_new] = numbers.try_emplace(history.classes[i], variables.size());
     if (is_new) {
       Variable& variable = variables.emplace_back(sizes[i]);
       for (const std::vector<int64_t>& sample : history.samples) variable.changes.push_back(sample[i] - first[i]);
@@ -223,10 +232,11 @@ std::optional<Buckets::Fitted> Buckets::fit(const ir::Function& exact) {
   try {
     function = ir::pad_to_bounds(exact, extents, std::ssize(variables));
   } catch (const c10::Error&) {
-    // A guess has parted sizes that must be equal. Learn from real ones instead.
+    // A made-up sample has told apart sizes that must be equal. Start again from the real one.
     histories_.put(exact.structure(), std::make_shared<const History>(History{.samples = {sizes}}), sizes.size());
   }
   if (!function) return std::nullopt;
+  // Padding that the user or another rank has asked for is done even if it is wasteful.
   const bool is_asked_for = floor > 0 || std::ranges::any_of(hints, &SizeHint::most);
   if (!is_asked_for && count_elements(*function) > std::max(kSmall, kMostWaste * count_elements(exact)))
     return std::nullopt;
@@ -255,7 +265,7 @@ void Buckets::raise_floor(const ir::Hash& structure, int64_t bucket) {
 void Buckets::clear() {
   histories_.clear();
   floors_.clear();
-  exchange_hints([](Hints& hints) { hints.clear(); });
+  update_hints([](Hints& hints) { hints.clear(); });
 }
 
 void Buckets::refuse(const ir::Hash& structure) {

@@ -10,20 +10,26 @@ namespace torchtpu::engine {
 
 // How a padded program is launched.
 struct Padding {
-  ir::Hash structure;
+  ir::Hash structure;             // That of the exact Function.
   std::vector<ir::Dims> inputs;   // The shape of each one's buffer, or none if it has no padding.
   std::vector<ir::Dims> outputs;  // The same.
-  std::vector<int32_t> sizes;     // Its last argument.
-  int64_t bucket = 0;             // The largest that its own sizes fall in.
+  std::vector<int32_t> sizes;     // The true sizes, which are the program's last argument.
+  int64_t bucket = 0;             // The largest bucket that this rank's sizes fall in.
 };
 
-// The user's word that a size will vary. It holds for programs that have the size, until a few more hints have come.
+// The user's promise that a size will vary. It applies to all programs that have that size, until a few newer hints
+// have replaced it.
 struct SizeHint {
   int64_t size;
-  int64_t most = 0;  // If known, it is the one bound.
+  int64_t most = 0;  // If not 0, the largest that it will be, and so the only bound that is needed.
 };
 void hint_size(SizeHint hint);
 
+// Programs that differ only in their sizes have one `Function::structure`, and their lists of sizes line up entry by
+// entry. The first two lists of a structure are compiled exactly. From the third on:
+// 1. Entries that have changed, and have always been equal to each other, become one variable.
+// 2. Each variable that is a dimension gets a bound: its bucket, or a multiple of that of the length it follows.
+// 3. The program is padded to those bounds, and takes the true values of the variables as data.
 class Buckets {
  public:
   struct Fitted {
@@ -45,15 +51,17 @@ class Buckets {
 
  private:
   struct History {
-    std::vector<std::vector<int64_t>> samples{};  // The first few lists of sizes.
-    std::vector<uint64_t> marks{};                // Equal for sizes that have always been equal, and 0 for fixed ones.
+    std::vector<std::vector<int64_t>> samples{};  // The first few distinct lists of sizes.
+    // For each entry of a list: 0 if it has never changed, and else a hash of its values so far. So entries that have
+    // always been equal have equal numbers.
+    std::vector<uint64_t> classes{};
     bool is_refused = false;
 
-    // Gives the number of the sample that `sizes` is or would be.
+    // Gives the index of `sizes` among the samples, or the number of samples before the call if it is new.
     size_t note(const std::vector<int64_t>& sizes);
   };
 
-  Lru<History> histories_{1 << 22};  // Weighed in sizes.
+  Lru<History> histories_{1 << 22};  // By structure. The capacity counts the sizes in their samples.
   Lru<int64_t> floors_{1 << 10};
 };
 

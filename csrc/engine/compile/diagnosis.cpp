@@ -37,7 +37,7 @@ struct Finding {
   CallSite site;
 };
 
-struct Memory {
+struct History {
   std::mutex mutex;
   std::deque<Outline> outlines;  // The latest first.
   size_t calls = 0;
@@ -45,8 +45,8 @@ struct Memory {
   bool has_warned = false;
 };
 
-Memory& memory() {
-  static auto& instance = *new Memory;
+History& history() {
+  static auto& instance = *new History;
   return instance;
 }
 
@@ -54,8 +54,8 @@ Outline outline_of(const Plan& plan, const Program& program) {
   Outline outline{{}, plan.graph, plan.key, program.padding.has_value()};
   for (const Call* call : plan.calls) {
     Op& op = outline.ops.emplace_back(call->site, call->function);
-    for (size_t scalar_arg = 0; scalar_arg < call->scalars.size(); ++scalar_arg) {
-      if (call->function->scalar_args()[scalar_arg].is_offset) op.offsets.push_back(call->scalars[scalar_arg]);
+    for (size_t i = 0; i < call->scalars.size(); ++i) {
+      if (call->function->scalar_args()[i].is_offset) op.offsets.push_back(call->scalars[i]);
     }
   }
   return outline;
@@ -75,7 +75,7 @@ std::pair<double, double> shared_start(const Ops& a, const Ops& b) {
 const Outline* nearest_to(const Outline& fresh) {
   const Outline* best = nullptr;
   std::pair<double, double> most{0.5, 0};
-  for (const Outline& old : memory().outlines) {
+  for (const Outline& old : history().outlines) {
     const auto front = shared_start(fresh.ops, old.ops);
     const auto back = shared_start(std::views::reverse(fresh.ops), std::views::reverse(old.ops));
     const auto [fewer, more] = std::minmax({fresh.ops.size(), old.ops.size()});
@@ -137,7 +137,7 @@ Finding compare(const Outline& old, const Outline& fresh) {
 
 // A turn ends with a host read or an optimizer's step. Padded programs are few by design.
 bool keeps_compiling(const CallSite& site, bool is_padded) {
-  auto& [count, last] = memory().turns[{site.op, site.source.line}];
+  auto& [count, last] = history().turns[{site.op, site.source.line}];
   const int64_t turn = counters.host_reads + counters.steps + 1;
   if (!is_padded && std::exchange(last, turn) != turn) ++count;
   return count >= kTurnsBeforeWarning;
@@ -145,7 +145,7 @@ bool keeps_compiling(const CallSite& site, bool is_padded) {
 
 void diagnose(const Plan& plan, const Program& program) {
   Outline fresh = outline_of(plan, program);
-  Memory& kept = memory();
+  History& kept = history();
   const std::scoped_lock lock(kept.mutex);
   const Outline* nearest = nearest_to(fresh);
   const CallSite& first = fresh.ops[0].site;
@@ -175,11 +175,11 @@ ProgramPtr report(const Plan& plan, ProgramCache::Found found) {
 }
 
 void forget_diagnoses() {
-  const std::scoped_lock lock(memory().mutex);
-  memory().outlines.clear();
-  memory().turns.clear();
-  memory().calls = 0;
-  memory().has_warned = false;
+  const std::scoped_lock lock(history().mutex);
+  history().outlines.clear();
+  history().turns.clear();
+  history().calls = 0;
+  history().has_warned = false;
 }
 
 }  // namespace torchtpu::engine

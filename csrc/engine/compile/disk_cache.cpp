@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <fstream>
 #include <mutex>
 #include <random>
@@ -175,8 +174,8 @@ void DiskCache::trim() const {
 DiskCache::Lock DiskCache::lock(const ir::Hash& program) const {
   make_folder();
   const auto file = std::make_shared<File>(folder_ / "claims", O_RDWR | O_CREAT | O_NOFOLLOW, 0600);
-  const auto set_lock = [file, place = static_cast<off_t>(key_of(program).low >> 2)](short type) {
-    const struct flock range{.l_type = type, .l_whence = SEEK_SET, .l_start = place, .l_len = 1};
+  const auto set_lock = [file, offset = static_cast<off_t>(key_of(program).low >> 2)](short type) {
+    const struct flock range{.l_type = type, .l_whence = SEEK_SET, .l_start = offset, .l_len = 1};
     return fcntl(file->number(), F_OFD_SETLK, &range) == 0;
   };
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;

@@ -42,7 +42,7 @@ class ProgramCache {
   struct Draft {
     ir::FunctionPtr function{};
     ir::Hash structure{};  // Of the exact Function,
-    int64_t floor = 0;     // and its least bound at the time.
+    int64_t floor = 0;     // and the floor of its buckets at the time.
     std::optional<Padding> padding{};
     std::vector<int32_t> donations{};  // These two are set with `padding`.
     ir::Hash key{};                    // Equal keys mean equal executables.
@@ -70,8 +70,8 @@ class ProgramCache {
   Lru<std::vector<ir::Hash>> keys_{capacity_};  // The latest few of each graph.
   Lru<Compilation> padded_{capacity_};          // By their drafts' keys. Each serves many of `programs_`.
   Lru<Draft> drafts_{capacity_};
-  Lru<std::pair<ir::Hash, int64_t>> streaks_{
-      capacity_};  // By structure: the latest key, and how often it has recurred.
+  // By structure: the latest key, and how often it has recurred.
+  Lru<std::pair<ir::Hash, int64_t>> streaks_{capacity_};
   Buckets buckets_;
 };
 

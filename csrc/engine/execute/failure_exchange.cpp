@@ -1,5 +1,9 @@
-// A rank with nothing to say brings no words. Any other brings whether this is the last round, a word for each
-// collective, and one failure's kind and message. Those have the rank in their high half, so the maximum is one rank's.
+// The words of a round, of which every rank gets the elementwise maximum. A rank whose inputs were all valid sends
+// none. Any other sends:
+// - whether this is the last round;
+// - for each collective, whether its input was invalid;
+// - one failure's kind and message, four bytes to a word. The high half of each is the rank plus one, so the maximum is
+//   the highest rank's message and not a mixture.
 #include "engine/execute/failure_exchange.h"
 
 #include <algorithm>
@@ -55,21 +59,21 @@ void FailureExchange::send(std::span<const Taint> inputs, bool is_last) {
     for (const Taint& input : inputs) words.push_back(input != nullptr);
     write_failure(words, *(*first)->front().failure, comm_->coordinator->rank());
   }
-  poll_ = comm_->coordinator->poll(ids_, rounds_++, std::move(words));
+  exchange_ = comm_->coordinator->start_exchange(ids_, rounds_++, std::move(words));
   deadline_ = peers::Clock::now() + comm_->timeout.load();
 }
 
 FailureExchange::State FailureExchange::state() {
-  if (!comm_->coordinator->wait(*poll_, {})) {
+  if (!comm_->coordinator->wait(*exchange_, {})) {
     if (peers::Clock::now() < deadline_) return State::Open;
     give_up(c10::str("timeout: not all ranks ended it within ", comm_->timeout.load().count(), " ms"));
     return State::Over;
   }
-  if (poll_->lost) {
-    give_up(c10::str("rank ", *poll_->lost, " has died, or has left before its end"));
+  if (exchange_->lost) {
+    give_up(c10::str("rank ", *exchange_->lost, " has died, or has left before its end"));
     return State::Over;
   }
-  const std::span<const uint64_t> words = poll_->words;
+  const std::span<const uint64_t> words = exchange_->words;
   if (words.empty()) return State::Over;
   bool has_news = false;
   for (size_t i = 0; i < is_invalid_.size(); ++i) {
@@ -91,8 +95,8 @@ std::shared_ptr<Failure> FailureExchange::failure_for(size_t collective) const {
 }
 
 std::function<void()> FailureExchange::waiter() const {
-  return [coordinator = comm_->coordinator, poll = poll_] {
-    if (!coordinator->wait(*poll, peers::Clock::now() + kBetweenInterruptChecks)) check_interrupt.load()();
+  return [coordinator = comm_->coordinator, exchange = exchange_] {
+    if (!coordinator->wait(*exchange, peers::Clock::now() + kBetweenInterruptChecks)) check_interrupt.load()();
   };
 }
 

@@ -5,8 +5,9 @@
 
 namespace torchtpu::engine {
 
-// It goes through the coordinators, so programs know nothing of it. Usually it is one round of empty messages. After a
-// failure, rounds follow until no rank has news, since one collective's result can be the next one's input.
+// It goes through the coordinators, so it adds nothing to the program. Usually it is one round of empty messages. After
+// a failure, rounds follow until one finds no further invalid input, since a collective's invalid result can be the
+// next one's input.
 class FailureExchange {
  public:
   FailureExchange(std::shared_ptr<Communicator> comm, std::vector<peers::CollectiveId> ids, size_t collective_count);
@@ -14,7 +15,7 @@ class FailureExchange {
   // Begins a round, with the taint of this rank's input to each collective, or with none if all are valid.
   void begin_round(std::span<const Taint> inputs);
 
-  // In place of all rounds, for a rank that has lost the launch.
+  // For a rank whose launch has failed as a whole: says that all its inputs were invalid, and that no round follows.
   void withdraw(const Taint& loss);
 
   enum class State : uint8_t { Open, HasNews, Over };
@@ -24,7 +25,7 @@ class FailureExchange {
   bool has_failure() const { return failure_ != nullptr; }
   std::shared_ptr<Failure> failure_for(size_t collective) const;
 
-  // Gives what waits a short while for the round under way to end. That needs no lock.
+  // Gives a function that waits a short while for the current round to end. It can be called without the queue's lock.
   std::function<void()> waiter() const;
 
  private:
@@ -36,7 +37,7 @@ class FailureExchange {
   std::vector<bool> is_invalid_;
   std::shared_ptr<Failure> failure_;
   uint64_t rounds_ = 0;
-  std::shared_ptr<const peers::Poll> poll_;
+  std::shared_ptr<const peers::Exchange> exchange_;
   peers::Clock::time_point deadline_;
 };
 

@@ -68,7 +68,7 @@ Launch::Launch(Backend& backend, c10::DeviceIndex device, const Plan& plan, cons
   }
 }
 
-// The backend writes into `report_` until then. A queue drops a launch only once it is ready, so this seldom waits.
+// The backend may still be writing into `report_`. A queue drops a launch only once it is ready, so this seldom waits.
 Launch::~Launch() {
   if (!reported_ || pjrt::in_forked_child()) return;
   try {

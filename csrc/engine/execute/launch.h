@@ -9,8 +9,7 @@ namespace torchtpu::engine {
 // It is ready once the program has ended and the report of its checks has reached the host.
 class Launch final : public Event {
  public:
-  // Starts `program`, which must be compiled, and gives the plan's outputs their buffers. If it raises, nothing has
-  // been consumed.
+  // Starts the compiled `program`, and gives the plan's outputs their buffers. If it raises, no input was donated.
   Launch(Backend& backend, c10::DeviceIndex device, const Plan& plan, const Program& program);
   ~Launch() override;
   Launch(const Launch&) = delete;

@@ -42,8 +42,8 @@ Validation::Validation(c10::DeviceIndex device, const Plan& plan, std::shared_pt
   for (size_t i = 0; i < plan.inputs.size(); ++i) {
     const Array& input = *plan.inputs[i];
     if (!input.validity || (input.validity->is_known && !input.taint())) continue;
-    if (unproven_.empty()) unproven_.reserve(plan.inputs.size() - i);
-    unproven_.push_back({i, input.validity, input.result});
+    if (unverified_.empty()) unverified_.reserve(plan.inputs.size() - i);
+    unverified_.push_back({i, input.validity, input.result});
     validity_->is_suspect |= input.validity->is_suspect || input.validity->is_known;
   }
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
@@ -51,16 +51,18 @@ Validation::Validation(c10::DeviceIndex device, const Plan& plan, std::shared_pt
     plan.outputs[i]->result = static_cast<uint32_t>(i);
   }
   if (!validity_->is_suspect) return;
-  flow_.operands = plan.operands;
-  flow_.results = plan.interface.outputs;
-  flow_.parts.reserve(plan.calls.size());
+  dataflow_.operands = plan.operands;
+  dataflow_.results = plan.interface.outputs;
+  dataflow_.parts.reserve(plan.calls.size());
   for (const Call* call : plan.calls) {
-    flow_.parts.push_back(Dataflow::part_for(*call));
+    dataflow_.parts.push_back(Dataflow::part_for(*call));
     if (call->function->checks().empty()) continue;
     checked_.push_back({call->function, call->site, call->checks});
   }
 }
 
+// With other ranks this takes rounds: each rank says which collectives it gave invalid inputs, and spreads what it
+// hears through its own dataflow, which may invalidate its input to a later collective.
 bool Validation::conclude() {
   if (!has_ended_) {
     if (!launch_->is_ready()) return false;
@@ -76,7 +78,7 @@ bool Validation::conclude() {
     if (state == FailureExchange::State::Open) return false;
     exchange_->begin_round(propagate().to_collectives);
   }
-  Result result = propagate();
+  Propagation result = propagate();
   for (FailurePtr& failure : result.failures) enter(std::move(failure));
   if (std::ranges::any_of(result.results, [](const Taint& taint) { return taint != nullptr; })) {
     validity_->taints = std::move(result.results);
@@ -89,48 +91,54 @@ std::function<void()> Validation::waiter() const {
   return [launch = launch_] { wait_interruptibly(*launch); };
 }
 
-// The plugin fails a program that is given the result of a failed one, which is no new error.
+// The taint of all results if the launch has failed as a whole, and else null. The plugin also fails a program that
+// reads the result of a failed one. That is no new error, so it takes the earlier one's taint.
 Taint Validation::find_loss() const {
   Taint loss;
-  for (const UnprovenInput& unproven : unproven_) {
-    if (unproven.validity->is_lost) loss = mix(loss, unproven.validity->taint(unproven.result));
+  for (const UnverifiedInput& unverified : unverified_) {
+    if (unverified.validity->is_lost) loss = mix(loss, unverified.validity->taint(unverified.result));
   }
   if (loss) return loss;
   try {
     launch_->await();
     return nullptr;
   } catch (const c10::Error&) {
-    const FailurePtr failure = attribute(failure_from(std::current_exception()), launch_->first());
+    const FailurePtr failure = attributed_to(failure_from(std::current_exception()), launch_->first());
     enter(failure);
     return taint_of(failure);
   }
 }
 
-Validation::Result Validation::propagate() const {
-  const auto is_tainted = [](const UnprovenInput& unproven) {
-    return unproven.validity->taint(unproven.result) != nullptr;
+// Spreads all that is known to have failed through the dataflow. It has no effects, so each round can repeat it.
+Validation::Propagation Validation::propagate() const {
+  const auto is_tainted = [](const UnverifiedInput& unverified) {
+    return unverified.validity->taint(unverified.result) != nullptr;
   };
-  if (!launch_->has_failed_check() && std::ranges::none_of(unproven_, is_tainted) &&
+  if (!launch_->has_failed_check() && std::ranges::none_of(unverified_, is_tainted) &&
       !(exchange_ && exchange_->has_failure()))
     return {};
 
-  Result result;
+  Propagation result;
   const auto check = [&](size_t number, bool is_assertion) { return taint_of_check(number, is_assertion, result); };
+  // A collective's result takes this rank's own taint if there is one. Otherwise it takes another rank's failure, which
+  // is listed once for the whole launch.
   Taint relayed;
   const auto collective = [&](const Taint& input) {
     const auto failure = exchange_ ? exchange_->failure_for(result.to_collectives.size()) : nullptr;
     result.to_collectives.push_back(input);
     if (input || !failure) return input;
-    if (!relayed) relayed = taint_of(result.failures.emplace_back(attribute(failure, launch_->first())));
+    if (!relayed) relayed = taint_of(result.failures.emplace_back(attributed_to(failure, launch_->first())));
     return relayed;
   };
   std::vector<Taint> inputs(input_count_);
-  for (const UnprovenInput& unproven : unproven_) inputs[unproven.input] = unproven.validity->taint(unproven.result);
-  result.results = spread(flow_, inputs, {check, collective});
+  for (const UnverifiedInput& unverified : unverified_)
+    inputs[unverified.input] = unverified.validity->taint(unverified.result);
+  result.results = spread(dataflow_, inputs, {check, collective});
   return result;
 }
 
-Taint Validation::taint_of_check(size_t number, bool is_assertion, Result& result) const {
+// `number` counts the checks of all calls in order. Gives null if the check has held.
+Taint Validation::taint_of_check(size_t number, bool is_assertion, Propagation& result) const {
   const std::optional<int64_t> offender = launch_->offender(number);
   if (!offender) return nullptr;
   auto call = checked_.begin();
@@ -138,13 +146,15 @@ Taint Validation::taint_of_check(size_t number, bool is_assertion, Result& resul
   if (call->checks == Call::Checks::OnPlaceholders) return nullptr;
   const std::shared_ptr<Failure> failure = failure_of(call->function->checks()[number], *offender, call->site);
   failure->is_assertion = is_assertion;
-  if (call->checks == Call::Checks::Due) return taint_of(result.failures.emplace_back(attribute(failure, call->site)));
+  if (call->checks == Call::Checks::Due)
+    return taint_of(result.failures.emplace_back(attributed_to(failure, call->site)));
+  // Another launch has made this check and listed its failure. Share that one, so that the user sees it only once.
   failure->is_seen = true;
   const FailurePtr original = find_unseen(failure->message);
   return taint_of(original ? original : failure);
 }
 
-FailurePtr Validation::attribute(std::shared_ptr<Failure> failure, const CallSite& site) const {
+FailurePtr Validation::attributed_to(std::shared_ptr<Failure> failure, const CallSite& site) const {
   failure->device = device_;
   failure->watcher = site.watcher;
   failure->step = step_;

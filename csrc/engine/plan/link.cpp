@@ -11,7 +11,7 @@ namespace {
 
 using ir::DType;
 
-int64_t word_count(const ir::ScalarArg& scalar_arg) { return ir::item_size(scalar_arg.dtype) > 4 ? 2 : 1; }
+int64_t word_count(const ir::ScalarArg& arg) { return ir::item_size(arg.dtype) > 4 ? 2 : 1; }
 
 ir::Value unpack(ir::Value packed, int64_t position, DType dtype) {
   const int64_t bytes = ir::item_size(dtype);
@@ -51,12 +51,12 @@ ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& specialized) {
   size_t next = 0;
   int64_t position = 0;
   const auto next_scalar = [&](const Call& /*call*/, size_t /*index*/) {
-    const ir::ScalarArg& scalar_arg = plan.scalar_args[next];
-    const ir::Value array = specialized[next] ? ir::constant_bits(scalar_arg.dtype, plan.scalars[next])
-                                              : unpack(packed, position, scalar_arg.dtype);
+    const ir::ScalarArg& arg = plan.scalar_args[next];
+    const ir::Value value =
+        specialized[next] ? ir::constant_bits(arg.dtype, plan.scalars[next]) : unpack(packed, position, arg.dtype);
     ++next;
-    position += word_count(scalar_arg);
-    return array;
+    position += word_count(arg);
+    return value;
   };
   program.add(plan.calls, next_scalar, on_check);
 

@@ -14,7 +14,7 @@ namespace {
 
 using ir::Hash;
 
-// Below this, reusing an unrelated buffer saves less than the extra variants of the program would cost to compile.
+// Below this, reusing an unrelated buffer saves less than the extra programs would cost to compile.
 constexpr int64_t kWorthRecycling = 64 << 10;
 
 void count_mentions(std::span<Call> segment) {
@@ -98,11 +98,11 @@ void Plan::set_interface(Interface other) {
   interface = std::move(other);
   outputs.clear();
   makers.clear();
-  int32_t place = 0;
+  int32_t index = 0;
   for (const Call* call : calls) {
     for (const ArrayPtr& result : call->outputs) {
-      const bool is_next = outputs.size() < interface.outputs.size() && interface.outputs[outputs.size()] == place;
-      ++place;
+      const bool is_next = outputs.size() < interface.outputs.size() && interface.outputs[outputs.size()] == index;
+      ++index;
       if (!is_next) continue;
       outputs.push_back(result.get());
       makers.push_back(call->site.op);
@@ -121,7 +121,7 @@ void Plan::find_live_calls(std::span<Call> segment) {
 
 void Plan::wire() {
   operands.reserve(2 * calls.size());
-  int32_t place = 0;
+  int32_t index = 0;
   for (const Call* call : calls) {
     const ir::Function& function = *call->function;
     graph.add(function.hash());
@@ -134,13 +134,13 @@ void Plan::wire() {
       operands.push_back(input->notes.number);
     }
     for (const ArrayPtr& output : call->outputs) {
-      output->notes.number = place;
+      output->notes.number = index;
       if (is_held_outside(*output)) {
         outputs.push_back(output.get());
         makers.push_back(call->site.op);
-        interface.outputs.push_back(place);
+        interface.outputs.push_back(index);
       }
-      ++place;
+      ++index;
     }
     scalar_args.insert(scalar_args.end(), function.scalar_args().begin(), function.scalar_args().end());
     scalars.insert(scalars.end(), call->scalars.begin(), call->scalars.end());

@@ -11,7 +11,7 @@ struct Clique;
 
 // What programs made of the same calls can differ in.
 struct Interface {
-  std::vector<int32_t> outputs;    // Places among the results of all the calls, in order.
+  std::vector<int32_t> outputs;    // Indices among the results of all the calls, in order.
   std::vector<int32_t> donations;  // For each input, the output that takes over its buffer, or -1.
 };
 
@@ -22,7 +22,7 @@ struct Plan {
 
   void set_interface(Interface other);
 
-  // Has its collectives go to other ranks. Otherwise they take all ranks to hold the same data.
+  // Has its collectives go to the clique. Without one, they act as if all ranks held the same data.
   void join(std::shared_ptr<const Clique> ranks);
 
   std::vector<const Call*> calls;  // Those that an output, a check or a collective needs.

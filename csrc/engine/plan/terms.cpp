@@ -1,4 +1,5 @@
-// The terms are two words for each input and each offset, and then one for each result.
+// The terms are a choice for each input (the result that it is donated to) and for each offset (the value that it is
+// specialized to), and then a word for each result, which is 1 if the rank holds it.
 #include "engine/plan/terms.h"
 
 #include <algorithm>
@@ -6,8 +7,9 @@
 namespace torchtpu::engine {
 namespace {
 
-// A choice goes with its complement, so that it survives the maximum only if all have made it.
-void propose(peers::Words& terms, std::optional<uint64_t> choice) {
+// A choice is a word and its complement. After the maximum the two are still complements only if all ranks have chosen
+// the same. No choice is all ones twice, which overrides every other.
+void append_choice(peers::Words& terms, std::optional<uint64_t> choice) {
   terms.insert(terms.end(), {choice ? *choice : ~uint64_t{0}, choice ? ~*choice : ~uint64_t{0}});
 }
 
@@ -21,15 +23,15 @@ std::optional<uint64_t> next_choice(peers::Words::const_iterator& word) {
 peers::Words terms_of(const Plan& plan, const std::vector<bool>& specialized) {
   peers::Words terms;
   for (const int32_t output : plan.interface.donations) {
-    propose(terms, output < 0 ? std::nullopt : std::optional<uint64_t>(plan.interface.outputs[output]));
+    append_choice(terms, output < 0 ? std::nullopt : std::optional<uint64_t>(plan.interface.outputs[output]));
   }
-  for (size_t scalar_arg = 0; scalar_arg < plan.scalar_args.size(); ++scalar_arg) {
-    if (plan.scalar_args[scalar_arg].is_offset)
-      propose(terms, specialized[scalar_arg] ? std::optional(plan.scalars[scalar_arg]) : std::nullopt);
+  for (size_t i = 0; i < plan.scalar_args.size(); ++i) {
+    if (plan.scalar_args[i].is_offset)
+      append_choice(terms, specialized[i] ? std::optional(plan.scalars[i]) : std::nullopt);
   }
   const size_t first = terms.size();
   if (!plan.interface.outputs.empty()) terms.resize(first + plan.interface.outputs.back() + 1);
-  for (const int32_t place : plan.interface.outputs) terms[first + place] = 1;
+  for (const int32_t index : plan.interface.outputs) terms[first + index] = 1;
   return terms;
 }
 
@@ -39,12 +41,11 @@ std::vector<bool> accept_terms(Plan& plan, const peers::Words& terms) {
   for (auto& taker : takers) taker = next_choice(word);
   std::vector<bool> specialized;
   specialized.reserve(plan.scalar_args.size());
-  for (const ir::ScalarArg& scalar_arg : plan.scalar_args)
-    specialized.push_back(scalar_arg.is_offset && next_choice(word));
+  for (const ir::ScalarArg& arg : plan.scalar_args) specialized.push_back(arg.is_offset && next_choice(word));
 
   Interface interface;
-  for (int32_t place = 0; word != terms.end(); ++place) {
-    if (*word++) interface.outputs.push_back(place);
+  for (int32_t index = 0; word != terms.end(); ++index) {
+    if (*word++) interface.outputs.push_back(index);
   }
   for (const auto& taker : takers) {
     const auto output =

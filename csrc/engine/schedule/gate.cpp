@@ -18,14 +18,14 @@ using peers::Proposal;
 constexpr size_t kMostSteps = 4;
 constexpr size_t kMostEntries = 1 << 16;
 
-struct Log {
+struct LaunchLog {
   std::atomic<bool> is_on{false};
   std::mutex mutex;
   std::vector<std::pair<std::string, std::string>> entries;
 };
 
-Log& log() {
-  static auto& instance = *new Log;
+LaunchLog& launch_log() {
+  static auto& instance = *new LaunchLog;
   return instance;
 }
 
@@ -51,16 +51,17 @@ void Gate::submit(Calls segment, Kind kind, std::optional<HostRead> read) {
     return submit_for_all_ranks(executor_, std::move(segment));
   }
   if (is_empty()) moved_at_ = Clock::now();
-  Entry& entry = line_.emplace_back(hold(std::move(segment), ++submitted_));
+  Entry& entry = ordered_.emplace_back(make_entry(std::move(segment), ++submitted_));
   entry.is_step = kind == Kind::Step;
   const auto is_pairwise = [](const Call& call) { return is_collective(call) && call.collective->is_pairwise; };
   if (entry.is_alone() || kind == Kind::Unfused || std::ranges::any_of(entry.segment, is_pairwise)) {
-    dissolve(std::prev(line_.end()));
+    split(std::prev(ordered_.end()));
   }
   advance();
 }
 
-Gate::Entry Gate::hold(Calls segment, uint64_t number) {
+// While the segment's own results are marked Pending, an input that is AtGate must come from an earlier entry.
+Gate::Entry Gate::make_entry(Calls segment, uint64_t number) {
   Entry entry{std::move(segment), number};
   entry.pins = held_results(entry.segment);
   set_stage(entry.segment, Array::Stage::Pending);
@@ -74,12 +75,14 @@ Gate::Entry Gate::hold(Calls segment, uint64_t number) {
   return entry;
 }
 
-void Gate::dissolve(std::list<Entry>::iterator entry, bool has_timed_out) {
+// Replaces `entry` by its single collectives and the work between them. Another rank may propose a fused program that
+// begins at any of these collectives, so each is declined, unless the entry's own proposal has answered for it.
+void Gate::split(std::list<Entry>::iterator entry, bool has_timed_out) {
   for (Calls& segment : split_at_collectives(std::move(entry->segment))) {
-    Entry piece = hold(std::move(segment), entry->number);
+    Entry piece = make_entry(std::move(segment), entry->number);
     if (!piece.first) {
       piece.is_step = std::exchange(entry->is_step, false);
-      line_.insert(entry, std::move(piece));
+      ordered_.insert(entry, std::move(piece));
       continue;
     }
     const peers::CollectiveId& id = piece.first->id;
@@ -87,17 +90,18 @@ void Gate::dissolve(std::list<Entry>::iterator entry, bool has_timed_out) {
     const bool was_proposed = entry->ticket && std::ranges::any_of(entry->ticket->proposal.ids, is_it);
     if (!was_proposed && !piece.first->is_pairwise) piece.first->comm->coordinator->decline(id);
     if (has_timed_out) piece.proposed_at = entry->proposed_at;
-    alone_.push_back(std::move(piece));
+    singles_.push_back(std::move(piece));
   }
-  line_.erase(entry);
+  ordered_.erase(entry);
 }
 
 void Gate::advance() {
   if (is_empty()) return;
   for (bool has_moved = true; has_moved;) {
-    has_moved = std::erase_if(alone_, [&](Entry& entry) { return take_turn(entry) == Turn::Gone; }) > 0;
-    for (Turn turn; !line_.empty() && (turn = take_turn(line_.front())) != Turn::Waits; has_moved = true) {
-      turn == Turn::Gone ? line_.pop_front() : dissolve(line_.begin(), is_overdue(line_.front()));
+    has_moved = std::erase_if(singles_, [&](Entry& entry) { return try_advance(entry) == Progress::Done; }) > 0;
+    for (Progress progress; !ordered_.empty() && (progress = try_advance(ordered_.front())) != Progress::Waiting;
+         has_moved = true) {
+      progress == Progress::Done ? ordered_.pop_front() : split(ordered_.begin(), is_overdue(ordered_.front()));
     }
     if (!has_moved) continue;
     moved_at_ = Clock::now();
@@ -109,44 +113,51 @@ bool Gate::is_overdue(const Entry& entry) {
   return entry.proposed_at && Clock::now() - *entry.proposed_at > entry.first->comm->timeout.load();
 }
 
-Gate::Turn Gate::take_turn(Entry& entry) {
+Gate::Progress Gate::try_advance(Entry& entry) {
   while (!entry.needs.empty() && entry.needs.back()->stage != Array::Stage::AtGate) entry.needs.pop_back();
-  if (!entry.needs.empty()) return Turn::Waits;
+  if (!entry.needs.empty()) return Progress::Waiting;
   if (!entry.first) {
-    pass(std::move(entry.segment));
-    return Turn::Gone;
+    release_to_executor(std::move(entry.segment));
+    return Progress::Done;
   }
-  if (!entry.ticket && !propose(entry)) return entry.is_alone() ? Turn::Gone : Turn::Refused;
+  if (!entry.ticket && !propose(entry)) return entry.is_alone() ? Progress::Done : Progress::Refused;
 
   peers::Coordinator& coordinator = *entry.first->comm->coordinator;
   const bool has_timed_out = is_overdue(entry) && coordinator.withdraw(entry.ticket, /*by_force=*/true);
   const peers::Decision decision = coordinator.decision(*entry.ticket);
-  if (decision.outcome == Outcome::Open) return Turn::Waits;
-  if (decision.outcome == Outcome::Agreed) return launch(entry) ? Turn::Gone : Turn::Waits;
+  if (decision.outcome == Outcome::Open) return Progress::Waiting;
+  if (decision.outcome == Outcome::Agreed) return launch(entry) ? Progress::Done : Progress::Waiting;
   if (entry.draft && decision.outcome == Outcome::Differs) {
-    executor_.programs.buckets().raise_floor(entry.draft->structure, static_cast<int64_t>(entry.ticket->proposal.wish));
+    // It may be that the ranks differ only in how far they pad, so next time all pad to the largest of their buckets.
+    executor_.programs.buckets().raise_floor(entry.draft->structure,
+                                             static_cast<int64_t>(entry.ticket->proposal.bucket));
   }
-  if (!entry.is_alone()) return Turn::Refused;
+  if (!entry.is_alone()) return Progress::Refused;
   lose(entry, executor_.blame(entry.segment[0], failure_of(*entry.first, decision, has_timed_out)));
-  return Turn::Gone;
+  return Progress::Done;
 }
 
-void Gate::pass(Calls segment) {
+void Gate::release_to_executor(Calls segment) {
   executor_.resume(segment);
   executor_.submit(std::move(segment));
 }
 
+// Plans the entry and proposes it to the other ranks. Gives false if it cannot be one program: a single collective has
+// then failed, and any other entry must be split.
 bool Gate::propose(Entry& entry) {
   executor_.resume(entry.segment);
   if (!entry.proposed_at) entry.proposed_at = Clock::now();
+  // A single collective always gives its result and donates nothing, so it is one program whatever each rank holds.
   if (entry.is_alone()) entry.pins = entry.segment[0].outputs;
   Plan& plan = entry.plan.emplace(entry.segment, /*donates=*/!entry.is_alone());
   peers::Coordinator& coordinator = *entry.first->comm->coordinator;
   if (entry.is_alone() && plan.calls.empty()) {
+    // Its input was lost to an earlier failure. A subject that no other rank has makes them fail too, and not hang.
     coordinator.propose({Proposal::Kind::Host, {entry.first->id}, ir::Hash().add(coordinator.rank())});
     lose(entry, entry.segment[0].inputs[0]->taint());
     return false;
   }
+  // The plan leaves out a collective whose input is lost.
   const auto communicates = [](const Call* call) { return is_collective(*call); };
   if (std::ranges::count_if(plan.calls, communicates) != std::ranges::count_if(entry.segment, is_collective))
     return false;
@@ -160,14 +171,16 @@ bool Gate::propose(Entry& entry) {
   try {
     if (!entry.is_alone()) entry.draft = executor_.programs.draft_for(plan, entry.specialized);
   } catch (const std::exception&) {
-    return false;  // In pieces, the error finds its op.
+    return false;  // Once the segment is split, the error is raised again for the op that causes it.
   }
+  // Padded programs must be equal as they are. Exact ones need only the same graph, and their interfaces are merged.
   if (entry.draft && entry.draft->padding) {
     proposal.subject = entry.draft->key;
-    proposal.wish = entry.draft->padding->bucket;
+    proposal.bucket = entry.draft->padding->bucket;
   } else {
     proposal.terms = terms_of(plan, entry.specialized);
   }
+  // The subject also covers each collective: its group, its distance from the first of that group, and its arguments.
   for (const Call* call : plan.calls) {
     if (!call->collective) continue;
     const peers::CollectiveId& id = call->collective->id;
@@ -181,7 +194,8 @@ bool Gate::propose(Entry& entry) {
   return true;
 }
 
-// The other ranks launch this very program, so it is never split or tried again.
+// Launches an agreed entry, or gives false if it must wait for its turn, its compile or the executor's earlier jobs.
+// The other ranks launch this very program, so after a failure it is never split or tried again.
 bool Gate::launch(Entry& entry) {
   const std::shared_ptr<peers::Coordinator> coordinator = entry.first->comm->coordinator;
   const auto release = [coordinator, ticket = entry.ticket] { coordinator->release(*ticket); };
@@ -225,9 +239,9 @@ bool Gate::launch(Entry& entry) {
     }
     return true;
   }
-  if (log().is_on) {
-    const std::scoped_lock lock(log().mutex);
-    log().entries.emplace_back(to_hex(plan.clique->hash), to_hex(entry.program->compilation->executable().name));
+  if (launch_log().is_on) {
+    const std::scoped_lock lock(launch_log().mutex);
+    launch_log().entries.emplace_back(to_hex(plan.clique->hash), to_hex(entry.program->compilation->executable().name));
   }
   return true;
 }
@@ -240,20 +254,20 @@ void Gate::lose(Entry& entry, const Taint& taint) {
 }
 
 bool Gate::is_full() const {
-  return line_.size() + alone_.size() > kMostEntries ||
-         (line_.size() > kMostSteps && line_.back().is_step &&
-          std::cmp_greater(std::ranges::count_if(line_, &Entry::is_step), kMostSteps));
+  return ordered_.size() + singles_.size() > kMostEntries ||
+         (ordered_.size() > kMostSteps && ordered_.back().is_step &&
+          std::cmp_greater(std::ranges::count_if(ordered_, &Entry::is_step), kMostSteps));
 }
 
 bool Gate::holds(const Communicator& comm) const {
   const auto is_its = [&](const Call& call) { return is_collective(call) && call.collective->comm.get() == &comm; };
   const auto has_one = [&](const Entry& entry) { return entry.first && std::ranges::any_of(entry.segment, is_its); };
-  return std::ranges::any_of(line_, has_one) || std::ranges::any_of(alone_, has_one);
+  return std::ranges::any_of(ordered_, has_one) || std::ranges::any_of(singles_, has_one);
 }
 
 bool Gate::has_passed(uint64_t mark) const {
   const auto is_later = [&](const Entry& entry) { return entry.number > mark; };
-  return (line_.empty() || is_later(line_.front())) && std::ranges::all_of(alone_, is_later);
+  return (ordered_.empty() || is_later(ordered_.front())) && std::ranges::all_of(singles_, is_later);
 }
 
 bool Gate::wait(std::unique_lock<std::mutex>& lock, c10::function_ref<bool()> is_over, const Array* wanted,
@@ -272,10 +286,10 @@ bool Gate::wait(std::unique_lock<std::mutex>& lock, c10::function_ref<bool()> is
 
 Gate::Clock::duration Gate::patience(size_t calls) { return std::min<Clock::duration>(300ms + calls * 1ms, 5s); }
 
-// Those that wait for another rank.
+// The results of the held collectives, and all that is computed from them.
 Gate::Arrays Gate::blocked_arrays() const {
   Arrays blocked;
-  for (const auto* entries : {&alone_, &line_}) {
+  for (const auto* entries : {&singles_, &ordered_}) {
     for (const Entry& entry : *entries) {
       for (const Call& call : entry.segment) {
         if (!is_collective(call) && !reads_any(call, blocked)) continue;
@@ -286,21 +300,24 @@ Gate::Arrays Gate::blocked_arrays() const {
   return blocked;
 }
 
-bool Gate::hinders_someone(const Arrays& blocked, Clock::time_point since) const {
+// Whether splitting would let something go that is being waited for. That is an array that a thread waits for and that
+// needs no other rank, or a collective that has its inputs and is not yet proposed, if this host is waiting or if
+// another rank has waited for it since before `since`.
+bool Gate::holds_up_awaited_work(const Arrays& blocked, Clock::time_point since) const {
   const auto could_go = [&](const Array* x) { return x && x->stage == Array::Stage::AtGate && !blocked.count(x); };
   if (std::ranges::any_of(wanted_, could_go)) return true;
   const bool host_waits = !wanted_.empty() || polled_at_ > since;
-  const peers::TicketPtr& offered = line_.front().ticket;
-  // A group's later collectives could not end before its first.
-  const peers::Group* in_hand =
-      offered && offered->proposal.ids.size() == 1 ? offered->proposal.ids[0].group.get() : nullptr;
-  for (const auto* entries : {&alone_, &line_}) {
+  const peers::TicketPtr& front_ticket = ordered_.front().ticket;
+  // If the first entry uses one group, proposing that group's later collectives would not help: they come after it.
+  const peers::Group* proposed_group =
+      front_ticket && front_ticket->proposal.ids.size() == 1 ? front_ticket->proposal.ids[0].group.get() : nullptr;
+  for (const auto* entries : {&singles_, &ordered_}) {
     for (const Entry& entry : *entries) {
       if (!entry.first || (entry.is_alone() && entry.ticket)) continue;
       for (const Call& call : entry.segment) {
         if (!is_collective(call) || reads_any(call, blocked)) continue;
         const peers::CollectiveId& id = call.collective->id;
-        if (host_waits && id.group.get() != in_hand) return true;
+        if (host_waits && id.group.get() != proposed_group) return true;
         if (call.collective->comm->coordinator->awaited_since(id).value_or(since) < since) return true;
       }
     }
@@ -309,38 +326,39 @@ bool Gate::hinders_someone(const Arrays& blocked, Clock::time_point since) const
 }
 
 void Gate::relieve() {
-  if (line_.empty() || Clock::now() - moved_at_ < patience(0)) return;
+  if (ordered_.empty() || Clock::now() - moved_at_ < patience(0)) return;
   size_t calls = 0;
-  for (const Entry& entry : line_) calls += entry.segment.size();
+  for (const Entry& entry : ordered_) calls += entry.segment.size();
   const Clock::time_point since = Clock::now() - patience(calls);
   if (moved_at_ > since) return;
   const Arrays blocked = blocked_arrays();
-  if (!hinders_someone(blocked, since)) return;
-  const Entry& front = line_.front();
+  if (!holds_up_awaited_work(blocked, since)) return;
+  const Entry& front = ordered_.front();
   if (front.ticket && !front.first->comm->coordinator->withdraw(front.ticket)) return;
 
-  for (auto next = line_.begin(); next != line_.end();) {
-    if (const auto entry = next++; entry->first) dissolve(entry);
+  for (auto next = ordered_.begin(); next != ordered_.end();) {
+    if (const auto entry = next++; entry->first) split(entry);
   }
-  for (Entry& entry : line_) {
+  // No entry here has a collective any more. Each gives up the calls that depend on none.
+  for (Entry& entry : ordered_) {
     const auto is_free = [&](const Call& call) { return !reads_any(call, blocked); };
     const auto rest = std::ranges::stable_partition(entry.segment, is_free).begin();
     if (rest == entry.segment.begin()) continue;
     Calls held(std::make_move_iterator(rest), std::make_move_iterator(entry.segment.end()));
     entry.segment.erase(rest, entry.segment.end());
-    pass(std::move(entry.segment));
-    entry = hold(std::move(held), entry.number);
+    release_to_executor(std::move(entry.segment));
+    entry = make_entry(std::move(held), entry.number);
   }
   moved_at_ = Clock::now();
   moved_.notify_all();
   advance();
 }
 
-void log_shared_launches(bool on) { log().is_on = on; }
+void log_shared_launches(bool on) { launch_log().is_on = on; }
 
 std::vector<std::pair<std::string, std::string>> take_shared_launches() {
-  const std::scoped_lock lock(log().mutex);
-  return std::exchange(log().entries, {});
+  const std::scoped_lock lock(launch_log().mutex);
+  return std::exchange(launch_log().entries, {});
 }
 
 }  // namespace torchtpu::engine

@@ -8,25 +8,32 @@
 
 namespace torchtpu::engine {
 
-// It is part of a queue, and needs the queue's lock. Only `wait` waits for another rank.
+// Ranks may launch a program with collectives only if all launch the same one, in the same order. The coordinator
+// (peers/coordinator.h) decides that, and meanwhile the segment waits here, so that the host can go on recording.
 //
-// A segment is first proposed whole. If a rank differs, each collective becomes a launch of its own, which goes as soon
-// as its inputs and the other ranks are there, and the work between them goes in order.
+// A segment is first proposed whole. If the ranks differ, it is split: each collective becomes a launch of its own,
+// which goes as soon as its inputs and the other ranks are there. The work between the collectives keeps its order.
+//
+// It is part of a queue, and needs the queue's lock. Only `wait` waits for another rank.
 class Gate {
  public:
   using Clock = peers::Clock;
   explicit Gate(Executor& executor) : executor_(executor) {}
 
+  // A Step is a training step. An Unfused segment is split at once, and never proposed whole.
   enum class Kind : uint8_t { Plain, Step, Unfused };
   void submit(Calls segment, Kind kind = Kind::Plain, std::optional<HostRead> read = {});
 
   // Lets through what can go.
   void advance();
 
-  // If nothing has moved for a while and someone waits for work that could go, lets that work pass the rest.
+  // Breaks a stall. Holding segments in order can deadlock a script that would run eagerly: this rank waits at one
+  // collective while another rank, or this host, waits for work that is queued behind it. If that has lasted for
+  // `patience`, all held segments are split, and the calls that need no other rank go ahead.
   void relieve();
 
-  bool is_empty() const { return line_.empty() && alone_.empty(); }
+  bool is_empty() const { return ordered_.empty() && singles_.empty(); }
+  // Whether the host is so far ahead of the other ranks that it should wait.
   bool is_full() const;
   bool holds(const Communicator& comm) const;
 
@@ -37,51 +44,55 @@ class Gate {
   // Gives false at `deadline`. `wanted` is the array that the wait is for, if any.
   bool wait(std::unique_lock<std::mutex>& lock, c10::function_ref<bool()> is_over, const Array* wanted = nullptr,
             Clock::time_point deadline = Clock::time_point::max());
+  // The host has asked whether some work is done, which `relieve` counts as waiting.
   void note_poll() { polled_at_ = Clock::now(); }
 
-  // How long to put up with a stall before breaking up `calls`: the more there are, the more that costs.
+  // How long a stall must last before that many `calls` are split. Splitting more of them costs more compiles.
   static Clock::duration patience(size_t calls);
 
  private:
   struct Entry {
     Calls segment;
-    uint64_t number;
+    uint64_t number;  // In the order of submission. The pieces of a segment keep it.
     bool is_step = false;
-    std::shared_ptr<const Collective> first{};  // Null if it has no collective.
-    ArrayList pins{};  // The results that were held when it came, so that its program does not depend on when it goes.
-    std::vector<const Array*> needs{};  // From the entries before it.
+    std::shared_ptr<const Collective> first{};  // Its first collective, or null if it has none.
+    // The results that something referred to when it was submitted. Holding them keeps its interface, and so its
+    // program, from depending on how long it waits.
+    ArrayList pins{};
+    std::vector<const Array*> needs{};  // Its inputs that earlier entries have yet to give.
     std::optional<Clock::time_point> proposed_at{};
     std::optional<Plan> plan{};
     std::vector<bool> specialized{};
-    std::shared_ptr<const ProgramCache::Draft> draft{};  // Null for a collective alone.
+    std::shared_ptr<const ProgramCache::Draft> draft{};  // Null for a single collective.
     peers::TicketPtr ticket{};
     ProgramPtr program{};
     Executor::Preparation preparation{};
 
     bool is_alone() const { return first && segment.size() == 1; }
   };
-  enum class Turn : uint8_t { Waits, Gone, Refused };
+  // Done means launched, passed on or failed. Refused means that the entry must be split.
+  enum class Progress : uint8_t { Waiting, Done, Refused };
 
-  static Entry hold(Calls segment, uint64_t number);
-  void dissolve(std::list<Entry>::iterator entry, bool has_timed_out = false);
-  Turn take_turn(Entry& entry);
+  static Entry make_entry(Calls segment, uint64_t number);
+  void split(std::list<Entry>::iterator entry, bool has_timed_out = false);
+  Progress try_advance(Entry& entry);
   bool propose(Entry& entry);
   bool launch(Entry& entry);
-  void pass(Calls segment);
+  void release_to_executor(Calls segment);
   static void lose(Entry& entry, const Taint& taint);
   static bool is_overdue(const Entry& entry);
 
   using Arrays = ska::flat_hash_set<const Array*>;
   Arrays blocked_arrays() const;
-  bool hinders_someone(const Arrays& blocked, Clock::time_point since) const;
+  bool holds_up_awaited_work(const Arrays& blocked, Clock::time_point since) const;
 
   Executor& executor_;
-  std::list<Entry> line_;
-  std::list<Entry> alone_;
+  std::list<Entry> ordered_;  // Only the first of these may go.
+  std::list<Entry> singles_;  // Single collectives, which go in any order.
   uint64_t submitted_ = 0;
   Clock::time_point moved_at_;
   Clock::time_point polled_at_;
-  std::list<const Array*> wanted_;  // One for each waiting thread.
+  std::list<const Array*> wanted_;  // For each waiting thread, the array that it waits for, or null.
   std::condition_variable moved_;
 };
 

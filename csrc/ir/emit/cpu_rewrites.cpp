@@ -95,8 +95,8 @@ void group_by_features(Node& convolution, Values& operands) {
   groups = {count, 1};
 }
 
-// The plugin's rational function is a few places off near 1, and is 1 from 8 on, where float32 has room until 9.
-// The gradient and the inverse both live on the distance from 1.
+// The plugin's rational function is a few ulps off near 1, and is 1 from 8 on, where float32 has room until 9. The
+// gradient and the inverse both live on the distance from 1.
 Value hyperbolic_tangent(Value x) {
   const Value size = 1 - 2 / (exp(2 * abs(x)) + 1);
   return select(abs(x) > 1, select(x < 0, -size, size), tanh(x));

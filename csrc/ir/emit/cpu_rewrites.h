@@ -1,4 +1,4 @@
-// Sums, products and functions in the forms that the CPU plugin gets right.
+// Rewrites the sums, products and functions that the CPU plugin would get wrong or compute too roughly.
 #pragma once
 
 #include "ir/function.h"

@@ -1,6 +1,5 @@
 #include "ir/emit/fences.h"
 
-#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <map>

@@ -18,10 +18,10 @@ namespace {
 using fmt::format;
 using std::string;
 
-template <class Range, class Spell>
-string commas(const Range& items, Spell to_mlir) {
+template <class Range, class Print>
+string commas(const Range& items, Print print) {
   string text;
-  for (const auto& item : items) text += (text.empty() ? "" : ", ") + to_mlir(item);
+  for (const auto& item : items) text += (text.empty() ? "" : ", ") + print(item);
   return text;
 }
 
@@ -77,10 +77,10 @@ string comparison(const Dims& direction, DType dtype) {
 }
 
 // A convolution operand's dimensions in StableHLO's notation, such as [b, 0, 1, f].
-string roles(const Dims& places, const char* first, const char* second) {
+string roles(const Dims& positions, const char* first, const char* second) {
   return "[" +
          commas(
-             inverse(places),
+             inverse(positions),
              [&](int64_t role) { return role < 2 ? string(role == 0 ? first : second) : std::to_string(role - 2); }) +
          "]";
 }
@@ -121,9 +121,9 @@ string collective(const Node& node) {
   const int64_t devices = node.attrs[2][0];
   const int64_t stride = node.attrs[2][1];
   const string groups = commas(range(devices / members), [&](int64_t group) {
-    Dims places = range(members);
-    for (int64_t& place : places) place = (group / stride * members + place) * stride + group % stride;
-    return list(places);
+    Dims positions = range(members);
+    for (int64_t& position : positions) position = (group / stride * members + position) * stride + group % stride;
+    return list(positions);
   });
   string text = format("{} = dense<[{}]> : tensor<{}x{}xi64>, ",
                        node.prim == Prim::Permute ? "source_target_pairs" : "replica_groups", groups, devices / members,

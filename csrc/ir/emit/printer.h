@@ -16,7 +16,7 @@ struct Printing {
 };
 
 // What a compiler gets for a Function that has no scalar arguments or checks left: its `main` is that Function, fenced,
-// and for the CPU plugin in that plugin's forms.
+// and rewritten for the CPU plugin unless it is for a TPU.
 class Module {
  public:
   explicit Module(const Function& function, Printing how = {});

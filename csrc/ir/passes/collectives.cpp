@@ -50,10 +50,10 @@ class Interconnect {
   explicit Interconnect(const Slice& slice) : slice_(slice) {}
 
   // A TPU holds 64-bit and complex numbers as pairs of words, and its collectives take only the words.
-  Value place(Prim prim, Value x, Members members, Reduction reduction) {
+  Value emit(Prim prim, Value x, Members members, Reduction reduction) {
     if (is_complex(x.dtype())) {
-      const Value first = place(prim, real(x), members, reduction);
-      return complex(first, place(prim, imag(x), members, reduction));
+      const Value first = emit(prim, real(x), members, reduction);
+      return complex(first, emit(prim, imag(x), members, reduction));
     }
     const bool computes = reduction != Reduction::None && reduction != Reduction::Only;
     const bool is_wide = item_size(x.dtype()) == 8;
@@ -63,7 +63,7 @@ class Interconnect {
     if (reduction == Reduction::Only) {
       const DType word = unsigned_type(item_size(x.dtype()));
       const bool is_bool = x.dtype() == DType::Bool;
-      const Value bits = place(prim, is_bool ? x.to(word) : bitcast(x, word), members, Reduction::Sum);
+      const Value bits = emit(prim, is_bool ? x.to(word) : bitcast(x, word), members, Reduction::Sum);
       return is_bool ? bits != 0 : bitcast(bits, x.dtype());
     }
     Node node = describe(prim, x.dtype(), members, reduction);
@@ -81,7 +81,7 @@ class Interconnect {
 
  private:
   Value in_words(Prim prim, Value x, Members members, Reduction reduction) {
-    const auto moved = [&](Value word) { return place(prim, word, members, reduction).to(x.dtype()); };
+    const auto moved = [&](Value word) { return emit(prim, word, members, reduction).to(x.dtype()); };
     if (is_float(x.dtype())) {
       const Value high = x.to(DType::Float);
       const Value first = moved(high);
@@ -95,7 +95,7 @@ class Interconnect {
   Value reduce_here(Prim prim, Value x, Members members, Reduction reduction) {
     const bool scatters = prim == Prim::ReduceScatter;
     const Dims shape = scatters ? with(x.shape(), 0, x.size(0) / members.count) : x.shape();
-    const Value all = place(scatters ? Prim::AllToAll : Prim::AllGather, reshape(x, {x.numel()}), members, {});
+    const Value all = emit(scatters ? Prim::AllToAll : Prim::AllGather, reshape(x, {x.numel()}), members, {});
     return combine_all(reduction, all, shape);
   }
 
@@ -112,18 +112,18 @@ Value collective(Prim prim, Value x, Members members, Reduction reduction) {
 FunctionPtr over_interconnect(const Function& function, const Slice& slice) {
   Interconnect interconnect(slice);
   return replace_collectives(*unpack_collectives(function), [&](const Node& node, Value x) {
-    return interconnect.place(node.prim, x, members_of(node), reduction_of(node));
+    return interconnect.emit(node.prim, x, members_of(node), reduction_of(node));
   });
 }
 
 FunctionPtr through_host(const Function& function) {
-  Value turn;
+  Value token;
   return replace_collectives(function, [&](const Node& node, Value x) {
-    if (!turn.defined()) turn = constant(DType::Int, 0);
+    if (!token.defined()) token = constant(DType::Int, 0);
     const bool scatters = node.prim == Prim::ReduceScatter;
     const Type carried = scatters ? x.type() : node.types[0];
-    const Values results = custom_call(kHostTransportCall, {refilled(x), turn}, {carried, turn.type()});
-    turn = results[1];
+    const Values results = custom_call(kHostTransportCall, {refilled(x), token}, {carried, token.type()});
+    token = results[1];
     return scatters ? combine_all(reduction_of(node), results[0], node.types[0].shape) : results[0];
   });
 }

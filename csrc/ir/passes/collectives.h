@@ -1,4 +1,4 @@
-// The primitives that link the programs of several ranks, and the three forms in which they are compiled.
+// The collective primitives, and the three rewrites that make a program with them compilable.
 #pragma once
 
 #include <map>
@@ -30,8 +30,9 @@ struct Slice {
 // As StableHLO's collectives, for chips that are wired to each other.
 FunctionPtr over_interconnect(const Function& function, const Slice& slice);
 
-// As calls of kHostTransportCall, one after another. Each takes an array and a turn, and gives an array and the next
-// turn. For a reduce-scatter the host only exchanges the parts, since Gloo would reduce the whole array on every rank.
+// As calls of kHostTransportCall. Each takes an array and a token, and gives an array and the next token, which keeps
+// them in order. For a reduce-scatter the host only exchanges the parts, since Gloo would reduce the whole array on
+// every rank.
 FunctionPtr through_host(const Function& function);
 
 // As what they would give if every rank held the same data.

@@ -14,13 +14,13 @@ Value sources(const Sizes& from, const Sizes& to) {
   const Dims shape = bounds_of(to);
   Value rest = full({DType::Int, shape}, 0);
   for (int64_t dim = 0; dim < std::ssize(to); ++dim) rest = rest * to[dim].term() + iota({DType::Int, shape}, dim);
-  Value place = full({DType::Int, shape}, 0);
+  Value position = full({DType::Int, shape}, 0);
   int64_t stride = 1;
   for (size_t dim = from.size() - 1; dim > 0; stride *= from[dim--].bound) {
-    place = place + rest % from[dim].term() * stride;
+    position = position + rest % from[dim].term() * stride;
     rest = rest / from[dim].term();
   }
-  return reshape(place + rest * stride, {product(shape), 1});
+  return reshape(position + rest * stride, {product(shape), 1});
 }
 
 // Gives the next few of `sizes` whose counts multiply to at least `count`.

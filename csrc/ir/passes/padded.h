@@ -1,6 +1,8 @@
 // Padded arrays, and the few moves that the rules for padding are written with.
 #pragma once
 
+#include <span>
+
 #include "ir/ops.h"
 
 namespace torchtpu::ir {

@@ -53,39 +53,39 @@ Value unflattened(Value x, int depth = kDepth) {
 }
 
 // An array whose elements are those of its parts, each cut into `rows` rows and laid side by side.
-struct Bundle {
+struct Packed {
   int64_t rows;
   Dims widths;
   std::function<Value(size_t)> part;
 };
 
-std::optional<Bundle> as_bundle(Value x, int depth = kDepth) {
+std::optional<Packed> as_packed(Value x, int depth = kDepth) {
   if (x.node().prim == Prim::Concatenate) {
-    Bundle bundle{product(take(x.shape(), range(x.node().attrs[0][0]))), {}, [x](size_t i) { return x.operand(i); }};
-    for (size_t i = 0; i < x.node().operands.size(); ++i) bundle.widths.push_back(x.operand(i).numel() / bundle.rows);
-    return bundle;
+    Packed packed{product(take(x.shape(), range(x.node().attrs[0][0]))), {}, [x](size_t i) { return x.operand(i); }};
+    for (size_t i = 0; i < x.node().operands.size(); ++i) packed.widths.push_back(x.operand(i).numel() / packed.rows);
+    return packed;
   }
   const Value source = depth > 0 ? source_of(x) : Value();
-  std::optional<Bundle> bundle = source.defined() ? as_bundle(source, depth - 1) : std::nullopt;
-  if (bundle) bundle->part = [x, inner = bundle->part](size_t i) { return with_source(x, unflattened(inner(i))); };
-  return bundle;
+  std::optional<Packed> packed = source.defined() ? as_packed(source, depth - 1) : std::nullopt;
+  if (packed) packed->part = [x, inner = packed->part](size_t i) { return with_source(x, unflattened(inner(i))); };
+  return packed;
 }
 
-// A slice that lies within one part of a bundle needs only that part.
+// A slice that lies within one part of a packed array needs only that part.
 Value slice_of_part(const Node& node, Value x) {
   const Dims& shape = node.types[0].shape;
   const int64_t dim = std::ranges::mismatch(shape, x.shape()).in1 - shape.begin();
   if (dim == x.rank() || node.sizes[1][dim] - node.sizes[0][dim] != shape[dim]) return {};
   const int64_t rows = product(take(shape, range(dim)));
   const int64_t inner = x.numel() / rows / x.size(dim);
-  const std::optional<Bundle> bundle = as_bundle(x);
-  if (!bundle || bundle->rows != rows || product(shape) != rows * shape[dim] * inner) return {};
+  const std::optional<Packed> packed = as_packed(x);
+  if (!packed || packed->rows != rows || product(shape) != rows * shape[dim] * inner) return {};
   int64_t start = node.sizes[0][dim] * inner;
   size_t i = 0;
-  for (; start >= bundle->widths[i]; ++i) start -= bundle->widths[i];
+  for (; start >= packed->widths[i]; ++i) start -= packed->widths[i];
   const int64_t limit = start + shape[dim] * inner;
-  if (limit > bundle->widths[i]) return {};
-  return reshape(slice(reshape(bundle->part(i), {rows, bundle->widths[i]}), {0, start}, {rows, limit}), shape);
+  if (limit > packed->widths[i]) return {};
+  return reshape(slice(reshape(packed->part(i), {rows, packed->widths[i]}), {0, start}, {rows, limit}), shape);
 }
 
 // The collective `node` of each of `parts`, as one collective. They differ only in their first dimension.
@@ -125,18 +125,18 @@ Value unpack(const Node& node, Value x, Repeats& repeats) {
   const bool gathers = node.prim == Prim::AllGather;
   const int64_t rows_in = node.prim == Prim::ReduceScatter || node.prim == Prim::AllToAll ? count : 1;
   const int64_t rows_out = gathers || node.prim == Prim::AllToAll ? count : 1;
-  std::optional<Bundle> bundle = as_bundle(x);
-  // A bundle with as many parts as ranks would make the program grow with the slice.
-  if (!bundle || bundle->rows != rows_in || node.prim == Prim::AllToAll) {
-    bundle = {rows_in, {x.numel() / rows_in}, [x](size_t) { return x; }};
+  std::optional<Packed> packed = as_packed(x);
+  // A packed array with as many parts as ranks would make the program grow with the slice.
+  if (!packed || packed->rows != rows_in || node.prim == Prim::AllToAll) {
+    packed = {rows_in, {x.numel() / rows_in}, [x](size_t) { return x; }};
   }
 
   Values parts;
   std::vector<std::vector<size_t>> batches;
   const auto is_small = [&](Value part) { return part.type().bytes() / (gathers ? 1 : count) <= kSmallShard; };
-  for (size_t i = 0; i < bundle->widths.size(); ++i) {
-    if (bundle->widths[i] == 0) continue;
-    Value part = unflattened(bundle->part(i));
+  for (size_t i = 0; i < packed->widths.size(); ++i) {
+    if (packed->widths[i] == 0) continue;
+    Value part = unflattened(packed->part(i));
     if (gathers) part = repeats.set_apart(part);
     if (part.size(0) % rows_in != 0) part = reshape(part, {part.numel()});
     if (part.rank() == 1 && part.numel() / rows_in >= kLongRow && part.numel() % (rows_in * kLanes) == 0) {

@@ -83,7 +83,7 @@ Output like(Value result, Tensor x) {
   return {result.to(x.dtype()), strides_in_order(result.shape(), dense.memory_order())};
 }
 
-// Long sequences go to the forms in _kernels/attention.py. Those see only whole blocks, and the true lengths as data,
+// Long sequences go to the kernels in _kernels/attention.py. Those see only whole blocks, and the true lengths as data,
 // so nearby lengths can share a program.
 struct Blockwise {
   Tensor query, key, value, bias;
@@ -102,7 +102,7 @@ struct Blockwise {
   }
 
   // `rows` each have one for each query. The results are the padded ones.
-  Values call(const std::string& form, Value seed, Value offset, const Values& rows) const {
+  Values call(const std::string& name, Value seed, Value offset, const Values& rows) const {
     Values operands{in_blocks(query.value()),
                     in_blocks(key.value()),
                     in_blocks(value.value()),
@@ -115,8 +115,8 @@ struct Blockwise {
     std::vector<Type> types;
     for (const Value x : operands) types.push_back(x.type());
     const double has_short_block = key.size(2) % kBlock != 0 ? 1 : 0;
-    const FunctionPtr function = writer()(
-        form, {dropout, causal ? 1.0 : 0.0, scale.value_or(1 / std::sqrt(query.size(3))), has_short_block}, types);
+    const FunctionPtr function = kernel_builder()(
+        name, {dropout, causal ? 1.0 : 0.0, scale.value_or(1 / std::sqrt(query.size(3))), has_short_block}, types);
     std::vector<Type> results;
     for (const Id id : function->results()) results.push_back(function->type(id));
     return kernel(operands, results, "", function);

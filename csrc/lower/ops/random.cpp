@@ -39,9 +39,9 @@ std::array<Value, 4> philox(std::array<Value, 4> counter, Value seed) {
 
 Value Random::bits(const Type& type) {
   if (type.numel() == 0) return full(type, 0);
-  const DType counted = places_.defined() || type.numel() >> 32 ? DType::UInt64 : DType::UInt32;
-  Value place = places_.defined() ? places_.to(counted) : full({counted, type.shape}, 0);
-  for (int64_t dim = 0; !places_.defined() && dim < type.rank(); ++dim) {
+  const DType counted = indices_.defined() || type.numel() >> 32 ? DType::UInt64 : DType::UInt32;
+  Value place = indices_.defined() ? indices_.to(counted) : full({counted, type.shape}, 0);
+  for (int64_t dim = 0; !indices_.defined() && dim < type.rank(); ++dim) {
     place = place * size(type.shape[dim], counted) + iota({counted, type.shape}, dim);
   }
   const bool is_wide = type.dtype == DType::UInt64;

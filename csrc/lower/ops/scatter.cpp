@@ -4,7 +4,7 @@
 namespace torchtpu::lower {
 namespace {
 
-// Combines updates into an array, at places that are already fixed.
+// Combines updates into an array, at indices that are already fixed.
 using Put = std::function<Value(Value, Value, const Combiner&)>;
 
 Value put_reduced(Value x, Value updates, const std::string& name, bool include_self, const Put& put) {
