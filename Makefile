@@ -51,7 +51,7 @@ test-strict: build
 	TORCH_TPU_PLATFORM=$$(cd tests && $(BIN)/python -m strict_plugin) $(BIN)/pytest -n 2 --dist worksteal -m "not long"
 
 test-programs: build
-	cd tests && $(BIN)/python test_programs.py 0 20000
+	cd tests && $(BIN)/python -m engine.test_programs 0 20000
 
 test-models: build
 	cd tests && $(BIN)/python -m random_models 0 5000
@@ -77,7 +77,7 @@ test-address test-thread: test-%: .venv/dev.installed
 	PYTHON=$(PYTHON) tests/sanitize.sh $*
 
 stress: build
-	$(BIN)/pytest -n 2 -rP tests/apart/test_stress.py tests/test_abuse.py --rounds 20000
+	$(BIN)/pytest -n 2 -rP tests/apart/test_stress.py tests/engine/test_abuse.py --rounds 20000
 
 # Each seed disturbs other ranks at other times. The rounds share their programs, and their logs stay in build/ranks.
 SEEDS ?= $(shell seq 30)
@@ -86,7 +86,7 @@ stress-ranks: build
 	mkdir -p build/ranks
 	for seed in $(SEEDS); do \
 		DISTURB_RANKS=$$seed CACHE_OF_RANKS=$(CURDIR)/build/ranks/cache \
-		$(BIN)/pytest -n 2 -rA -k "$(TESTS)" tests/test_distributed.py > build/ranks/$$seed.log || failed="$$failed $$seed"; \
+		$(BIN)/pytest -n 2 -rA -k "$(TESTS)" tests/distributed/test_distributed.py > build/ranks/$$seed.log || failed="$$failed $$seed"; \
 		tail -n 1 build/ranks/$$seed.log; \
 	done; test -z "$$failed" || { echo "Seeds that failed:$$failed"; false; }
 

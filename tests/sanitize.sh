@@ -6,10 +6,12 @@ kind=$1
 shift
 if [ "$kind" = address ]; then
   flags=address,undefined runtime=libasan.so
-  tests=(tests/test_{abuse,adam,copies,dtypes,errors,modes,programs,random,serialization,shapes,training,views}.py)
+  tests=(tests/engine/test_{abuse,modes,programs,shapes}.py tests/ops/test_adam.py
+    tests/device/test_{copies,dtypes,errors,random,serialization,training,views}.py)
 else
   flags=thread runtime=libtsan.so
-  tests=(tests/test_{abuse,cache,device_api,modes,profiler}.py -k "thread or held_up or event or stream or device_time")
+  tests=(tests/engine/test_{abuse,modes}.py tests/runtime/test_cache.py tests/device/test_device_api.py
+    tests/debug/test_profiler.py -k "thread or held_up or event or stream or device_time")
 fi
 
 # An environment that has the packages of .venv, but not its editable install.

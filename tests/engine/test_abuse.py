@@ -108,7 +108,8 @@ def test_threads_train_on_shared_pending_tensors_with_autograds_own_threads(mode
 
 
 def test_spawned_workers_load_data_and_may_use_the_device():
-    assert run_command([sys.executable, Path(__file__).parent / "scripts" / "spawned_workers.py"]).stdout == "[2, 10]\n"
+    script = Path(__file__).parents[1] / "scripts" / "spawned_workers.py"
+    assert run_command([sys.executable, script]).stdout == "[2, 10]\n"
 
 
 def test_a_deep_chain_of_pending_ops_is_dropped_or_run_on_a_small_stack():

@@ -1,7 +1,7 @@
 """Random programs of views, writes, dropped references, reads and mode switches give the CPU's results.
 
 Donation, aliasing and cuts are where a lazy backend goes silently wrong. Values are small integers held as floats, so
-results must be equal. For a longer run: `python test_programs.py FIRST COUNT`.
+results must be equal. For a longer run: `cd tests && python -m engine.test_programs FIRST COUNT`.
 """
 
 import random

@@ -16,7 +16,7 @@ from helpers import line_of, run_command, run_python
 from torchtpu import _C, _chipless, _commands, _platform
 from torchtpu._chipless import MissingCompilerError, RefusedProgramError
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MALFORMED = "module { func.func @main() -> tensor<f32> { return } }"
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from torchtpu import _C
 
-PAGE = Path(__file__).parents[1] / "docs" / "troubleshooting.md"
+PAGE = Path(__file__).parents[2] / "docs" / "troubleshooting.md"
 
 
 @pytest.fixture(autouse=True)

@@ -17,9 +17,8 @@ def run_strictly(script, **variables):
 
 @pytest.mark.long
 def test_the_tests_of_transfers_and_of_the_device_pass_on_it():
-    files = [
-        Path(__file__).with_name(f"test_{name}.py") for name in ("copies", "device_api", "dtypes", "serialization")
-    ]
+    folder = Path(__file__).parents[1] / "device"
+    files = [folder / f"test_{name}.py" for name in ("copies", "device_api", "dtypes", "serialization")]
     run_command([sys.executable, "-m", "pytest", "-q", *files], TORCH_TPU_PLATFORM=strict_plugin.path())
 
 
