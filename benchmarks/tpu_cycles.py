@@ -18,10 +18,10 @@ os.environ["TORCH_TPU_KERNELS"] = "0"
 import torch
 import workloads
 
-from torchtpu import _chipless, _chips
 from torchtpu._rehearsal import hlo
 from torchtpu._rehearsal.observer import Observer
 from torchtpu._rehearsal.report import observing
+from torchtpu._targets import aot, hardware
 
 
 def steady_programs(name: str, system: str) -> list[str]:
@@ -43,7 +43,7 @@ def steady_programs(name: str, system: str) -> list[str]:
 
 
 def cost_as_run(text: str) -> Cost:
-    binary = _chipless.compile_for(_chips.parse_target("v5e-1"), text)
+    binary = aot.compile_for(hardware.parse_target("v5e-1"), text)
     found = hlo.instructions(binary.optimized_program())
     return Cost(sum(item.cycles for item in found), sum(item.is_uncosted for item in found), sum(binary.footprint()))
 

@@ -9,11 +9,12 @@ from unittest import mock
 import environment  # noqa: F401
 import pytest
 
-from torchtpu import _C, _chipless, _chips, _platform
+from torchtpu import _C
 from torchtpu._rehearsal.observer import Observer
 from torchtpu._rehearsal.report import MAX_LAUNCHES, observing
+from torchtpu._targets import aot, hardware, platforms
 
-HAS_LIBTPU = bool(_platform.libtpu())
+HAS_LIBTPU = bool(platforms.libtpu())
 NO_LIBTPU = "libtpu, the TPU compiler, is not installed (it is torchtpu's extra [tpu])"
 
 # For a test of a report's figures. Recording for a TPU needs no marker.
@@ -44,10 +45,10 @@ def as_on_a_tpu():
 def recording_for(target, run=False):
     """A rehearsal that compiles nothing, even with libtpu. Gives its observer, whose `programs` have a `text`."""
     observer = Observer(MAX_LAUNCHES, stops_when_steady=False)
-    with observing(observer, run, _chips.parse_target(target)):
+    with observing(observer, run, hardware.parse_target(target)):
         yield observer
 
 
 def compile_for_v5e(program):
     """Gives the bytes of HBM that the program needs."""
-    return sum(_chipless.compile_for(_chips.parse_target("v5e"), program).footprint())
+    return sum(aot.compile_for(hardware.parse_target("v5e"), program).footprint())

@@ -2,6 +2,7 @@
 
 import torch  # noqa: F401  (first, so that its autoload sees this import under way)
 
-from torchtpu import _autoload
+from torchtpu import _autoload, _moved
 
+_moved.install()
 _autoload.on_import()

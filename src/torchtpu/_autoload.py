@@ -1,36 +1,38 @@
-"""Decides whether to take PyTorch's one slot for an outside accelerator, and takes it."""
+"""Decides whether to become PyTorch's one out-of-tree device, and then connects all parts of the package to PyTorch.
+
+The parts are imported late. Loading the C++ core claims the device, and most parts are not needed before its first use.
+"""
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchtpu import _platform
+from torchtpu import _torch_compat
+from torchtpu._targets import platforms
 
 _installed = False
 
 
 def on_import() -> None:
     """An import by the user always installs the device. One by PyTorch's autoload leaves that to `autoload`."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_name != "_import_device_backends":
-        frame = frame.f_back
-    if frame is None:
+    if not _torch_compat.is_autoloading():
         install()
 
 
 def autoload() -> None:
     """The entry point that `import torch` calls. It leaves a machine with a GPU and no TPU as it was."""
-    if torch._C._get_privateuse1_backend_name() != "privateuseone":
+    if _torch_compat.privateuse1_name() is not None:
         return
-    if os.environ.get("TORCH_TPU_PLATFORM") or _platform.count_chips() or not _has_gpu():
+    if os.environ.get("TORCH_TPU_PLATFORM") or platforms.count_chips() or not _has_gpu():
         install()
 
 
 def _has_gpu() -> bool:
-    # Counting goes through NVML, which unlike is_available() does not spoil a later fork.
-    return torch.cuda.device_count() > 0 or (torch.xpu._is_compiled() and torch.xpu.device_count() > 0)
+    # Counting goes through NVML, which unlike is_available() does not break a later fork.
+    return torch.cuda.device_count() > 0 or (_torch_compat.is_built_with_xpu() and torch.xpu.device_count() > 0)
 
 
 def install() -> None:
@@ -41,10 +43,36 @@ def install() -> None:
     _installed = True
     torch.utils.rename_privateuse1_backend("tpu")
 
-    from torchtpu import _startup, integrations, tpu
+    from torchtpu import integrations, tpu
+    from torchtpu._distributed import process_group
+    from torchtpu._runtime import startup
 
-    _startup.prepare()
-    torch._register_device_module("tpu", tpu)
+    startup.prepare(on_first_use=_install_the_rest)
+    _torch_compat.patch_inductor(_compile_backend_for)
+    process_group.register()
+    _torch_compat.register_device_module(tpu)
     sys.modules.update({"torch.tpu.ops": tpu.ops, "torch.tpu.pallas": tpu.pallas})
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     integrations.install()
+
+
+def _compile_backend_for(graph: torch.fx.GraphModule) -> Callable[..., Any] | None:
+    from torchtpu._compile import backend
+
+    return backend.tpu if backend.uses_tpu(graph) else None
+
+
+def _install_the_rest() -> None:
+    from torchtpu import _decompositions, _late_errors, _optimizers
+    from torchtpu._compile import fakes
+    from torchtpu._debug import notices, xprof
+    from torchtpu._kernels import attention, ragged  # noqa: F401  (`ragged` adds a decomposition)
+
+    _torch_compat.patch_tensor_printing()
+    notices.install()
+    xprof.install()
+    attention.install()
+    _decompositions.register()
+    fakes.register()
+    _optimizers.install()
+    _late_errors.install()

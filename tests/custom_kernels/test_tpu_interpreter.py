@@ -22,12 +22,12 @@ from test_kernels import add_into, product
 from torch.utils._pytree import tree_leaves
 from tpu_interpreter import interpreting
 
-from torchtpu import _chips
 from torchtpu._kernels import attention, lowering, paged
+from torchtpu._targets import hardware
 from torchtpu.integrations.vllm import batches
 from torchtpu.integrations.vllm.batches import Piece, Request
 
-GENERATIONS = [generation.name for generation in _chips.GENERATIONS]
+GENERATIONS = [generation.name for generation in hardware.GENERATIONS]
 WORST_ERROR = {torch.float32: 1e-5, torch.bfloat16: 0.01}  # Relative. A step of bfloat16 is up to 0.008.
 
 

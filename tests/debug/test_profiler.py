@@ -95,9 +95,10 @@ def test_a_schedule_compiles_nothing(step):
 def test_libtpus_profiler_writes_a_trace_for_xprof(tmp_path):
     script = f"""
         import torch
-        from torchtpu import _C, _platform
+        from torchtpu import _C
+        from torchtpu._targets import platforms
         x = torch.ones(3, device="tpu")
-        _C.set_profiled_plugin(_platform.libtpu())
+        _C.set_profiled_plugin(platforms.libtpu())
         with torch.profiler.profile() as profiler:
             x.sum().item()
         profiler.export_chrome_trace("{tmp_path}/run.json")

@@ -8,7 +8,7 @@ import torch
 from chipless import as_on_a_tpu, compile_for_v5e, compiled_programs
 from helpers import assert_close, assert_matches_cpu, run_python
 
-from torchtpu._chipless import RefusedProgramError
+from torchtpu._targets.aot import RefusedProgramError
 
 
 @torch.library.custom_op("torchtpu_tests::halve", mutates_args=["total"], device_types="cpu")

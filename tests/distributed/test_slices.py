@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from torchtpu import _chips, _slices
+from torchtpu._targets import hardware, slices
 
 
 @pytest.mark.long
@@ -223,7 +223,7 @@ def test_ranks_go_host_by_host_so_each_row_of_a_mesh_is_a_box_of_chips():
     for name, devices in zip(
         ("v5e-32", "v5p-32", "v5p-256", "v7-128"), json.loads(run_python(script).stdout), strict=True
     ):
-        target = _chips.parse_target(name)
+        target = hardware.parse_target(name)
         assert [target.device_of(rank) for rank in range(target.devices)] == [number for number, _ in devices]
         for width in (2, 4, 8, 16):
             for first in range(0, target.devices, width):
@@ -233,11 +233,11 @@ def test_ranks_go_host_by_host_so_each_row_of_a_mesh_is_a_box_of_chips():
 
 @pytest.mark.parametrize(("name", "size", "bounds"), [("v4", 4, "2,2,1"), ("v6e", 8, "2,4,1"), ("v7", 8, "2,2,1,2")])
 def test_libtpus_variables_follow_from_torchruns(monkeypatch, name, size, bounds):
-    generation, addresses = _chips.parse_target(name).generation, set()
+    generation, addresses = hardware.parse_target(name).generation, set()
     for rank in range(size):
         for variable, value in zip(("RANK", "LOCAL_RANK", "WORLD_SIZE"), (rank, rank, size), strict=True):
             monkeypatch.setenv(variable, str(value))
-        variables = _slices.variables(generation)
+        variables = slices.variables(generation)
         assert variables["TPU_PROCESS_BOUNDS"] == bounds
         assert variables["TPU_VISIBLE_CHIPS"] == variables["CLOUD_TPU_TASK_ID"] == str(rank)
         assert variables["TPU_PROCESS_ADDRESSES"].split(",")[rank] == f"localhost:{variables['TPU_PROCESS_PORT']}"
@@ -245,10 +245,10 @@ def test_libtpus_variables_follow_from_torchruns(monkeypatch, name, size, bounds
     assert len(addresses) == size
     monkeypatch.setenv("WORLD_SIZE", "3")
     with pytest.raises(RuntimeError, match="one process for each device"):
-        _slices.variables(generation)
+        slices.variables(generation)
 
 
 def test_every_size_that_names_a_slice_has_a_grid():
-    for generation, chips in itertools.product(_chips.GENERATIONS, (4, 8, 64, 256)):
-        assert _chips.Target(generation, chips).shape_chips == chips
-    assert _chips.parse_target("v5p-17920").shape == (16, 20, 28)
+    for generation, chips in itertools.product(hardware.GENERATIONS, (4, 8, 64, 256)):
+        assert hardware.Slice(generation, chips).shape_chips == chips
+    assert hardware.parse_target("v5p-17920").shape == (16, 20, 28)

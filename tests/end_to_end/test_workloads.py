@@ -7,7 +7,7 @@ from chipless import compile_for_v5e, compiled_programs
 from helpers import assert_close, counting, on
 
 from torchtpu import _C
-from torchtpu._chipless import RefusedProgramError
+from torchtpu._targets.aot import RefusedProgramError
 
 
 def make_step(name, device, mixed=False):

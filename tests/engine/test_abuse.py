@@ -12,9 +12,11 @@ import pytest
 import torch
 from helpers import assert_close, run_command, run_python
 
-from torchtpu import _C, _bundle, _cache, _chipless, _chips
+from torchtpu import _C
+from torchtpu._cache import bundles, disk
 from torchtpu._rehearsal import hlo
 from torchtpu._rehearsal.protobuf import Message
+from torchtpu._targets import aot, hardware
 
 INTERRUPTING = """
     import faulthandler, os, signal, sys, threading, time, torch
@@ -162,15 +164,15 @@ def test_fuzzed_names_of_targets(rounds):
     for name in (b"v5e-8", b"V5LITEPOD-256", b"tpu7x-18432"):
         for changed in mutations(name, rounds):
             with contextlib.suppress(ValueError):
-                target = _chips.parse_target(changed.decode("latin-1"))
-                assert _chips.parse_target(target.name) == target and target.shape_chips >= target.chips
+                target = hardware.parse_target(changed.decode("latin-1"))
+                assert hardware.parse_target(target.name) == target and target.shape_chips >= target.chips
 
 
 @pytest.mark.libtpu
 def test_fuzzed_optimized_programs(rounds):
     with torch.tpu.rehearse("v5e") as report:
         _held = torch.ones(8, 8, device="tpu").cumsum(0).mm(torch.ones(8, 8).to("tpu"))
-    data = _chipless.compile_for(_chips.parse_target("v5e"), report.programs[0].stablehlo).optimized_program()
+    data = aot.compile_for(hardware.parse_target("v5e"), report.programs[0].stablehlo).optimized_program()
     assert hlo.instructions(data)
     for changed in mutations(data, rounds):
         for read in (Message, hlo.instructions, hlo.kernels):
@@ -180,21 +182,21 @@ def test_fuzzed_optimized_programs(rounds):
 
 def test_fuzzed_manifests_of_bundles(rounds, tmp_path, monkeypatch):
     torch.tpu.init()
-    manifest = {"format": 1, "compiler": _cache.live_compiler(), "programs": ["0" * 32], "is_library": False}
+    manifest = {"format": 1, "compiler": disk.live_compiler(), "programs": ["0" * 32], "is_library": False}
     monkeypatch.setenv("TORCH_TPU_BUNDLE", str(tmp_path))
     for changed in mutations(json.dumps(manifest).encode(), rounds):
         (tmp_path / "bundle.json").write_bytes(changed)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            stores, _ = _bundle.open_stores()
+            stores, _ = bundles.open_named()
         assert len(stores) + len(caught) == 1
 
 
 def test_fuzzed_cache_entries_are_misses(rounds, tmp_path):
     torch.tpu.init()
-    store = _cache.store(tmp_path, _cache.live_compiler(), private=True)
+    store = disk.open_folder(tmp_path, disk.live_compiler(), private=True)
     text = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
     store.write(text, _C.compile_here(text))
-    (entry,) = _cache.entries(tmp_path)
+    (entry,) = disk.entries(tmp_path)
     assert store.has(text)
     for changed in mutations(entry.read_bytes(), rounds):
         entry.write_bytes(changed)

@@ -164,9 +164,10 @@ def test_a_bundle_for_a_tpu_has_the_keys_that_a_live_run_asks_for(tmp_path):
     run_torchtpu("precompile", "--target", "v5e-1", "-o", tmp_path / "bundle", script, "more")
     live = f"""
         import runpy, sys, torch, strict_plugin
-        from torchtpu import _cache, _platform
-        fingerprint = _cache._fingerprint(_platform.libtpu())
-        _cache._fingerprint = lambda _: fingerprint
+        from torchtpu._cache import disk
+        from torchtpu._targets import platforms
+        fingerprint = disk._fingerprint(platforms.libtpu())
+        disk._fingerprint = lambda _: fingerprint
         sys.argv.append("more")
         runpy.run_path({str(script)!r})
     """

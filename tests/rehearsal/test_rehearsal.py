@@ -17,8 +17,10 @@ from chipless import TARGETS, compiled_programs
 from helpers import assert_close, line_of, run_python
 from torch import nn
 
-from torchtpu import _C, _chipless, _chips, _origins
+from torchtpu import _C
+from torchtpu._locations import origins
 from torchtpu._rehearsal import protobuf
+from torchtpu._targets import aot, hardware
 
 GIB = 1 << 30
 
@@ -45,7 +47,7 @@ def train(model, x, steps=3):
     [("v5e-8", "v5e", 8), ("V5P-8", "v5p", 4), ("v5litepod-4", "v5e", 4), ("v6e", "v6e", 1), ("tpu7x-8", "v7", 4)],
 )
 def test_targets_have_google_clouds_names(name, generation, chips):
-    target = _chips.parse_target(name)
+    target = hardware.parse_target(name)
     assert (target.generation.name, target.chips) == (generation, chips)
 
 
@@ -56,9 +58,9 @@ def test_other_targets_are_refused(name):
 
 
 @pytest.mark.libtpu
-@pytest.mark.parametrize("generation", _chips.GENERATIONS, ids=lambda generation: generation.name)
+@pytest.mark.parametrize("generation", hardware.GENERATIONS, ids=lambda generation: generation.name)
 def test_the_table_of_chips_agrees_with_the_compiler(generation):
-    assert _chips.generation_of(_chipless.topology(generation).device_kind()) is generation
+    assert hardware.generation_of(aot.topology(generation).device_kind()) is generation
     with torch.tpu.rehearse(generation.name) as report:
         x = torch.ones(8192, 8192, dtype=torch.bfloat16, device="tpu")
         report.clear()
@@ -113,10 +115,10 @@ def test_a_step_is_recorded_for_a_tpu_with_its_lines_and_modules():
     report, _ = rehearse_steps_beside_a_gibibyte("v6e-1")
     step = report.programs[-1]
     products = [line for line in step.stablehlo.splitlines() if "stablehlo.dot_general" in line]
-    origins = {_origins.decode(line.rpartition('loc("')[2][:-2])[1] for line in products}
+    found = {origins.decode(line.rpartition('loc("')[2][:-2])[1] for line in products}
     assert step.launches == 4
-    assert origins == {
-        _origins.Origin(line_of("the model", __file__), module, is_backward)
+    assert found == {
+        origins.Origin(line_of("the model", __file__), module, is_backward)
         for module in ("up", "down")
         for is_backward in (False, True)
     }

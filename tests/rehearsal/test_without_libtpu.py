@@ -13,8 +13,9 @@ import torch
 from chipless import NO_LIBTPU, compile_for_v5e
 from helpers import line_of, run_command, run_python
 
-from torchtpu import _C, _chipless, _commands, _platform
-from torchtpu._chipless import MissingCompilerError, RefusedProgramError
+from torchtpu import _C, _commands
+from torchtpu._targets import aot, platforms
+from torchtpu._targets.aot import MissingCompilerError, RefusedProgramError
 
 ROOT = Path(__file__).parents[2]
 MALFORMED = "module { func.func @main() -> tensor<f32> { return } }"
@@ -22,8 +23,8 @@ MALFORMED = "module { func.func @main() -> tensor<f32> { return } }"
 
 @pytest.fixture
 def no_libtpu(monkeypatch):
-    monkeypatch.setattr(_platform, "libtpu", lambda: "")
-    monkeypatch.setattr(_chipless, "topology", _chipless.topology.__wrapped__)  # It remembers those that it has made.
+    monkeypatch.setattr(platforms, "libtpu", lambda: "")
+    monkeypatch.setattr(aot, "topology", aot.topology.__wrapped__)  # It remembers those that it has made.
 
 
 def test_a_missing_compiler_is_no_refusal(no_libtpu):
@@ -62,7 +63,7 @@ def test_a_printed_report_has_what_was_recorded_and_says_what_it_lacks(no_libtpu
 
 def test_a_refused_program_raises_on_leaving_the_block(monkeypatch):
     """The CPU plugin's compiler stands in for libtpu's. It has too few devices for a slice's program."""
-    monkeypatch.setattr(_chipless, "topology", lambda *_: types.SimpleNamespace(compile=_C.compile_here))
+    monkeypatch.setattr(aot, "topology", lambda *_: types.SimpleNamespace(compile=_C.compile_here))
     with pytest.raises(RefusedProgramError, match="the compiler for v5e-8 refused"), torch.tpu.rehearse("v5e-8"):
         torch.distributed.init_process_group()
         torch.distributed.all_reduce(_held := torch.ones(3).to("tpu"))
@@ -71,7 +72,7 @@ def test_a_refused_program_raises_on_leaving_the_block(monkeypatch):
 def test_a_refusal_is_no_missing_compiler(monkeypatch):
     """The CPU plugin's compiler stands in for libtpu's."""
     torch.tpu.init()
-    monkeypatch.setattr(_chipless, "topology", lambda *_: types.SimpleNamespace(compile=_C.compile_here))
+    monkeypatch.setattr(aot, "topology", lambda *_: types.SimpleNamespace(compile=_C.compile_here))
     with pytest.raises(RefusedProgramError, match="return") as caught:
         compile_for_v5e(MALFORMED)
     assert isinstance(caught.value, RuntimeError) and not isinstance(caught.value, MissingCompilerError)
@@ -83,8 +84,9 @@ def test_cpu_beside_a_tpu_gets_a_run_and_a_row_of_its_own(tmp_path):
     script.write_text("import torch; torch.fft.rfft(torch.ones(8).double().to('tpu') * 2).cpu()")
     done = run_python(f"""
         import sys, types
-        from torchtpu import _C, _chipless, _commands
-        _chipless.topology = lambda *_: types.SimpleNamespace(compile=_C.compile_here)
+        from torchtpu import _C, _commands
+        from torchtpu._targets import aot
+        aot.topology = lambda *_: types.SimpleNamespace(compile=_C.compile_here)
         sys.exit(_commands.main(["rehearse", "--target=cpu,v5e-1", "--price=2", "--json={output}", "{script}"]))
     """)
     cpu, tpu = json.loads(output.read_text())["reports"]

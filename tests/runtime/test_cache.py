@@ -15,7 +15,9 @@ import torch
 from helpers import counting, environment_with, run_python, run_torchtpu
 from jupyter_client.manager import run_kernel
 
-from torchtpu import _C, _cache, _startup
+from torchtpu import _C
+from torchtpu._cache import disk
+from torchtpu._runtime import startup
 
 TRAIN = """
     import torch
@@ -35,10 +37,10 @@ TRAIN = """
 @pytest.fixture
 def folder(tmp_path):
     with mock.patch.dict(os.environ, TORCH_TPU_CACHE_DIR=str(tmp_path / "cache")):
-        _startup.start()
-        _startup.open_stores()
+        startup.start()
+        startup.open_caches()
         yield tmp_path / "cache"
-    _startup.open_stores()
+    startup.open_caches()
 
 
 def compiles(size=5):
@@ -120,8 +122,8 @@ def test_a_damaged_or_foreign_entry_is_a_miss_and_is_replaced(folder, spoil):
 @pytest.mark.parametrize("part", ["_processor", "_fingerprint"])
 def test_another_processor_or_plugin_has_other_entries(folder, part):
     compiles()
-    with mock.patch.object(_cache, part, return_value="another"):
-        _startup.open_stores()
+    with mock.patch.object(disk, part, return_value="another"):
+        startup.open_caches()
     assert compiles() == 1
 
 
@@ -145,17 +147,17 @@ def test_a_disk_that_takes_nothing_is_one_warning(tmp_path, fault):
 def test_the_least_recently_used_entries_go_and_other_files_stay(folder):
     compiles(size=2)
     (folder / "notes.bin").write_text("mine")
-    limit = 4 * sum(_cache.entries(folder).values())
-    _cache.set_limit(folder, limit)
-    _startup.open_stores()
+    limit = 4 * sum(disk.entries(folder).values())
+    disk.set_limit(folder, limit)
+    startup.open_caches()
     for size in range(3, 12):
         compiles(size)
         time.sleep(0.02)
         assert compiles(size=2) == 0
-        assert sum(_cache.entries(folder).values()) <= limit
+        assert sum(disk.entries(folder).values()) <= limit
     assert (compiles(size=11), compiles(size=3)) == (0, 1)
 
-    assert f"Programs  {len(_cache.entries(folder))}\n" in run_torchtpu("cache").stdout
+    assert f"Programs  {len(disk.entries(folder))}\n" in run_torchtpu("cache").stdout
     assert "Programs  0\nSize      0 B of 2.00 GiB" in run_torchtpu("cache", "clear", "--limit", "2g").stdout
     assert (folder / "notes.bin").read_text() == "mine"
 

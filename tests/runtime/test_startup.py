@@ -6,7 +6,8 @@ import pytest
 import torch
 from helpers import run_python
 
-from torchtpu import _autoload, _platform
+from torchtpu import _autoload
+from torchtpu._targets import platforms
 
 
 def test_the_plugin_loads_at_first_use_and_is_announced_in_one_line():
@@ -61,7 +62,7 @@ def test_a_bad_setting_is_an_error_at_first_use_and_can_be_mended():
 
 def test_a_plugin_can_be_named_by_its_path():
     script = "import torch; print(torch.tpu.device_count() > 0, (torch.ones(1, device='tpu') * 3).item())"
-    assert run_python(script, TORCH_TPU_PLATFORM=_platform.choose().plugin).stdout == "True 3.0\n"
+    assert run_python(script, TORCH_TPU_PLATFORM=platforms.choose().plugin).stdout == "True 3.0\n"
 
 
 def test_chips_are_counted_on_the_bus(tmp_path):
@@ -69,22 +70,22 @@ def test_chips_are_counted_on_the_bus(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "vendor").write_text(vendor + "\n")
         (tmp_path / name / "device").write_text(device + "\n")
-    assert _platform.count_chips(tmp_path) == 1
+    assert platforms.count_chips(tmp_path) == 1
 
 
 def test_chips_never_lead_to_a_quiet_run_on_the_cpu(monkeypatch):
     monkeypatch.delenv("TORCH_TPU_PLATFORM")
-    monkeypatch.setattr(_platform, "count_chips", lambda: 4)
-    monkeypatch.setattr(_platform, "libtpu", lambda: "libtpu.so")
-    assert _platform.choose() == _platform.Platform("libtpu.so", device_count=4)
-    monkeypatch.setattr(_platform, "libtpu", lambda: "")
-    assert "libtpu is missing" in _platform.choose().problem
+    monkeypatch.setattr(platforms, "count_chips", lambda: 4)
+    monkeypatch.setattr(platforms, "libtpu", lambda: "libtpu.so")
+    assert platforms.choose() == platforms.Platform("libtpu.so", device_count=4)
+    monkeypatch.setattr(platforms, "libtpu", lambda: "")
+    assert "libtpu is missing" in platforms.choose().problem
 
 
 @pytest.mark.parametrize(("chips", "platform", "installs"), [(0, "", False), (4, "", True), (0, "cpu", True)])
 def test_beside_a_gpu_autoload_stays_out_unless_there_is_a_reason(monkeypatch, chips, platform, installs):
     monkeypatch.setenv("TORCH_TPU_PLATFORM", platform)
-    monkeypatch.setattr(_platform, "count_chips", lambda: chips)
+    monkeypatch.setattr(platforms, "count_chips", lambda: chips)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch._C, "_get_privateuse1_backend_name", lambda: "privateuseone")
     with mock.patch.object(_autoload, "install") as install:

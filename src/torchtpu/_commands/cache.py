@@ -3,8 +3,8 @@
 import argparse
 import re
 
-from torchtpu import _cache
-from torchtpu._tables import size
+from torchtpu._cache import disk
+from torchtpu._utils.formatting import size
 
 
 def _parse_size(words: str) -> int:
@@ -21,16 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    folder = _cache.folder()
+    folder = disk.folder()
     if folder is None:
         print("TORCH_TPU_CACHE_DIR has switched the cache off.")
         return 0
     if options.limit is not None:
-        _cache.set_limit(folder, options.limit)
+        disk.set_limit(folder, options.limit)
     if options.clear or options.action == "clear":
-        for path in _cache.entries(folder):
+        for path in disk.entries(folder):
             path.unlink(missing_ok=True)
-    entries = _cache.entries(folder)
+    entries = disk.entries(folder)
     print(f"Folder    {folder}\nPrograms  {sum(path.suffix == '.bin' for path in entries)}")
-    print(f"Size      {size(sum(entries.values()))} of {size(_cache.limit(folder))}")
+    print(f"Size      {size(sum(entries.values()))} of {size(disk.limit(folder))}")
     return 0

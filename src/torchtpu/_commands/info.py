@@ -6,9 +6,11 @@ import os
 
 import torch
 
-from torchtpu import _cache, _platform, tpu
+from torchtpu import tpu
+from torchtpu._cache import disk
 from torchtpu._commands import self_test
-from torchtpu._tables import size
+from torchtpu._targets import platforms
+from torchtpu._utils.formatting import size
 
 
 def _version(package: str) -> str:
@@ -28,11 +30,11 @@ def run(options: argparse.Namespace) -> int:
 
     for package in ("torchtpu", "torch", "libtpu", "xla-cpu-pjrt"):
         show(package, _version(package))
-    show("TPU chips", _platform.count_chips() or "none found")
+    show("TPU chips", platforms.count_chips() or "none found")
     for name in sorted(name for name in os.environ if name.startswith("TORCH_TPU_")):
         show("Variable", f"{name}={os.environ[name]}")
-    show("Plugin", _platform.choose().plugin or "none")
-    show("Cache", _cache.folder() or "off")
+    show("Plugin", platforms.choose().plugin or "none")
+    show("Cache", disk.folder() or "off")
     for index in range(tpu.device_count()):
         device = tpu.get_device_properties(index)
         show(f"tpu:{index}", f"{device.name} on the platform {device.platform}, {size(device.total_memory)}")

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from torchtpu import _bundle, tpu
+from torchtpu import tpu
+from torchtpu._cache import bundles
 from torchtpu._commands import common_kernels, script
 from torchtpu._rehearsal import targets
 from torchtpu._rehearsal.observer import Observer
@@ -40,7 +41,7 @@ def _rehearse(options: argparse.Namespace, target: targets.Target) -> list[str]:
     if lines := sorted({line for event, line in observer.notes.events if event == "placeholder read"}):
         print("Placeholders were read at these lines. If the script branches on what it reads there, its programs")
         print("depend on real values, and the bundle needs --run:", *lines, sep="\n  ")
-    return [target.placed(program.text) for program in observer.programs]
+    return [target.assign_devices(program.text) for program in observer.programs]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -53,8 +54,8 @@ def run(options: argparse.Namespace) -> int:
     if options.rebuild:
         try:
             texts, is_library = (
-                _bundle.read_programs(options.rebuild),
-                _bundle.read_manifest(options.rebuild).is_library,
+                bundles.read_programs(options.rebuild),
+                bundles.read_manifest(options.rebuild).is_library,
             )
         except ValueError as reason:
             raise ValueError(f"cannot rebuild {options.rebuild}: {reason}") from None
@@ -62,6 +63,6 @@ def run(options: argparse.Namespace) -> int:
         texts, is_library = _rehearse(options, target), not options.script
     if not texts:
         raise RuntimeError('nothing ran on the device; move the model and its inputs to "tpu"')
-    compiled = _bundle.write(options.output, texts, compiler, target.compile, is_library)
+    compiled = bundles.write(options.output, texts, compiler, target.compile, is_library)
     print(f"Compiled {compiled} programs for {options.target}. To use them: TORCH_TPU_BUNDLE={options.output}")
     return 0

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 
-from torchtpu import _C, _chipless, _chips, _startup
+from torchtpu import _C
+from torchtpu._runtime import startup
+from torchtpu._targets import aot, hardware
 
 _DTYPES = [dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)]
 
@@ -22,10 +24,10 @@ def run(options: argparse.Namespace) -> int:
     if not signature:
         raise ValueError(f"expected a program that torchtpu has saved, got {options.program}")
     if options.target:
-        _chipless.compile_for(_chips.parse_target(options.target), text)
+        aot.compile_for(hardware.parse_target(options.target), text)
         print(f"It compiles for {options.target}.")
         return 0
-    _startup.start()
+    startup.start()
     dtypes = {_C.element_name(dtype): dtype for dtype in _DTYPES}
     spelled = re.findall(r"tensor<((?:\d+x)*)(\w+(?:<\w+>)?)>", signature[1])
     if unknown := {element for _, element in spelled} - dtypes.keys():

@@ -8,9 +8,10 @@ import sys
 import traceback
 from dataclasses import dataclass
 
-from torchtpu import _chips, _frames
+from torchtpu._locations import user_code
 from torchtpu._rehearsal.observer import Observer, Stop
 from torchtpu._rehearsal.report import observing
+from torchtpu._targets import hardware
 
 _ONE_RANK = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1}
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser, max_launches: int, is_optiona
 
 def _explain(error: Exception, script: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith((*_frames.INTERNALS, *_frames.libraries()))]
+    own = [frame for frame in frames if not frame.filename.startswith((*user_code.INTERNALS, *user_code.libraries()))]
     place = f"{own[-1].filename}:{own[-1].lineno}" if own else script
     if re.search("cuda|nvidia|nccl", str(error), re.I):
         return f'The script calls CUDA at {place}. Use "tpu" for "cuda", and torch.tpu for torch.cuda.'
@@ -42,7 +43,7 @@ def _explain(error: Exception, script: str) -> str:
     return f"The script raised {type(error).__name__} at {place}.{hint}"
 
 
-def rehearse(observer: Observer, options: argparse.Namespace, target: _chips.Target | None) -> Outcome:
+def rehearse(observer: Observer, options: argparse.Namespace, target: hardware.Slice | None) -> Outcome:
     script = options.script
     if not os.path.isfile(script):
         raise FileNotFoundError(f"expected a Python script, but there is no file {script!r}")

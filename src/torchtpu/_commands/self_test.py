@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from torchtpu import _C, _cache, _startup, tpu
+from torchtpu import _C, tpu
+from torchtpu._cache import disk
+from torchtpu._runtime import startup
 
 _same = functools.partial(torch.testing.assert_close, check_device=False)
 
@@ -92,14 +94,14 @@ def errors() -> None:
 
 def stored_programs() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _C.set_stores(_cache.store(Path(folder), _cache.live_compiler(), private=True), [], False)
+        _C.set_stores(disk.open_folder(Path(folder), disk.live_compiler(), private=True), [], False)
         try:
             for _ in range(2):
                 _C.forget_programs()
                 tpu.reset_stats()
                 _same(torch.arange(9.0).to("tpu").cumsum(0), torch.arange(9.0).cumsum(0))
         finally:
-            _startup.open_stores()
+            startup.open_caches()
     _require(tpu.stats()["compiles"] == 0, "a stored program could not be loaded")
 
 

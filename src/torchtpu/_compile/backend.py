@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch.utils._pytree import tree_leaves
 
-from torchtpu import _startup
 from torchtpu._compile import stages
 from torchtpu._compile.partition import partition
 from torchtpu._compile.replay import Role
+from torchtpu._runtime import startup
+from torchtpu._torch_compat import aot_autograd, boxed, count_user_outputs, disable_donated_buffers, tree_leaves
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
 
@@ -23,14 +22,11 @@ def uses_tpu(graph: fx.GraphModule) -> bool:
 
 
 def _compile(role: Role, graph: fx.GraphModule, _inputs: object) -> Callable[[list[Any]], Any]:
-    _startup.start()
-    context = torch._guards.TracingContext.try_get()
+    startup.start()
     visible = None
-    if role is Role.FORWARD and context and context.fw_metadata:
-        # The outputs after these are saved for the backward pass, and nobody else sees them.
-        visible = context.fw_metadata.num_forward
-        # Ours never overwrites what was saved, so `retain_graph` need not be refused.
-        context.fw_metadata.bw_donated_idxs = []
+    if role is Role.FORWARD:
+        visible = count_user_outputs()
+        disable_donated_buffers()  # Our backward pass never overwrites what was saved.
     forward = stages.build(graph, role, 0 if role is Role.BACKWARD else visible)
 
     def run(arguments: list[Any]) -> Any:
@@ -38,8 +34,7 @@ def _compile(role: Role, graph: fx.GraphModule, _inputs: object) -> Callable[[li
         arguments.clear()
         return results
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return boxed(run)
 
 
 def tpu(

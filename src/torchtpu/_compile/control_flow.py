@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch._higher_order_ops.scan
 from torch import Tensor
 
 from torchtpu import _C
 from torchtpu._decompositions.table import at, put_at
+from torchtpu._torch_compat import control_flow_ops
 
 Part = Callable[..., Sequence[Any]]
 
@@ -82,8 +82,6 @@ def scan(
     return _loop(lambda turn, *_: turn < len(xs[0]), step, [turn, *carry, *stacks], [*xs, *fixed])[1:]
 
 
-LOWERINGS: dict[object, Callable[..., Sequence[Any]]] = {
-    torch.ops.higher_order.cond: cond,
-    torch.ops.higher_order.while_loop: while_loop,
-    torch.ops.higher_order.scan: scan,
-}
+LOWERINGS: dict[object, Callable[..., Sequence[Any]]] = dict(
+    zip(control_flow_ops(), (cond, while_loop, scan), strict=True)
+)

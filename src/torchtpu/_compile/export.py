@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchtpu import _startup
 from torchtpu._compile.replay import Core, Role
+from torchtpu._runtime import startup
+from torchtpu._torch_compat import flatten_export_arguments, tree_leaves, tree_map_only
 
 _FORMAT = 1
 
@@ -45,11 +45,10 @@ def export_stablehlo(program: ExportedProgram, *args: Any, **kwargs: Any) -> Sta
     """Lowers `program`, exported on any device, for the shapes of the arguments or else of its example inputs."""
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"expected the result of torch.export.export, got {type(program).__name__}")
-    _startup.start()
+    startup.start()
     if not args and not kwargs:
         args, kwargs = program.example_inputs or ((), {})
-    flat, _ = program._get_flat_args_with_check(args, kwargs)
-    given = iter(flat)
+    given = iter(flatten_export_arguments(program, args, kwargs))
     program = program.run_decompositions({})
 
     stored = program.state_dict | program.constants

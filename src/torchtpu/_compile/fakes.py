@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_impls import register_op_impl
+
+from torchtpu._torch_compat import register_op_impl
 
 
 def _grouped_mm(

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch.partitioners import must_recompute
 
 from torchtpu._compile.replay import is_repeatable
 from torchtpu._compile.stages import mutates, results_of, views_down_to_base
+from torchtpu._torch_compat import META_OUTPUT_DESCRIPTIONS, META_SKIPS_VERSION_CHECK, must_recompute
 
 aten = torch.ops.aten
 
@@ -50,7 +50,7 @@ def _is_small_activation(node: fx.Node) -> bool:
     if not isinstance(value, Tensor) or value.device.type != "tpu" or value.layout != torch.strided:
         return False
     is_static = all(isinstance(number, int) for number in (*value.shape, *value.stride()))
-    is_checked = not node.meta.get("saved_tensor_with_no_vc_check")
+    is_checked = not node.meta.get(META_SKIPS_VERSION_CHECK)
     return is_static and is_checked and value.is_contiguous() and 0 < value.nbytes <= _MOST_BYTES
 
 
@@ -69,8 +69,8 @@ def _pack(graph: fx.Graph, group: list[fx.Node]) -> fx.Node:
     members = set(group)
     kept = [place for place, node in enumerate(results) if node not in members]
     output.args = (tuple(results[place] for place in kept),)
-    if "desc" in output.meta:
-        output.meta["desc"] = [output.meta["desc"][place] for place in kept]
+    if META_OUTPUT_DESCRIPTIONS in output.meta:
+        output.meta[META_OUTPUT_DESCRIPTIONS] = [output.meta[META_OUTPUT_DESCRIPTIONS][place] for place in kept]
     return packed
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import default_partition, must_recompute
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torchtpu._compile.packing import pack_saved
 from torchtpu._compile.stages import is_random
+from torchtpu._torch_compat import META_RECOMPUTE, default_partition, is_backward_node, mark_as_backward, must_recompute
 
 aten = torch.ops.aten
 
@@ -27,17 +27,13 @@ def _save_draw(node: fx.Node) -> None:
         else:
             parts[0] = result
     for saved in (node, *parts.values()):
-        saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def _is_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward"
+        saved.meta[META_RECOMPUTE] = CheckpointPolicy.MUST_SAVE
 
 
 def _is_free_to_retake(node: fx.Node) -> bool:
-    if node.target not in _VIEWS_OF_THE_WHOLE or _is_backward(node):
+    if node.target not in _VIEWS_OF_THE_WHOLE or is_backward_node(node):
         return False
-    return "recompute" not in node.meta and "recompute" not in node.all_input_nodes[0].meta
+    return META_RECOMPUTE not in node.meta and META_RECOMPUTE not in node.all_input_nodes[0].meta
 
 
 def _retake_views(user: fx.Node) -> None:
@@ -45,7 +41,7 @@ def _retake_views(user: fx.Node) -> None:
     for view in filter(_is_free_to_retake, user.all_input_nodes):
         with user.graph.inserting_before(user):
             again = user.graph.node_copy(view)
-        again.meta["partitioner_tag"] = "is_backward"
+        mark_as_backward(again)
         user.replace_input_with(view, again)
         _retake_views(again)
 
@@ -55,7 +51,7 @@ def partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> tuple[f
     for node in list(joint.graph.nodes):
         if must_recompute(node) and is_random(node):
             _save_draw(node)
-        if _is_backward(node):
+        if is_backward_node(node):
             _retake_views(node)
     joint.recompile()
     forward, backward = default_partition(joint, *arguments, **options)

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch.partitioners import must_recompute
-from torch.utils._pytree import tree_leaves
 
-from torchtpu import _C, _frames, _hints
+from torchtpu import _C
 from torchtpu._compile import control_flow
 from torchtpu._kernels import jax_op
-from torchtpu._origins import Origin
+from torchtpu._locations import user_code
+from torchtpu._locations.origins import Origin
+from torchtpu._runtime import padding
+from torchtpu._torch_compat import HigherOrderOperator, OpOverload, must_recompute, tree_leaves
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ _KNOWN_NAMESPACES = ("aten", "prims", "torchtpu", "_c10d_functional", "_dtensor"
 
 def _line_of(node: fx.Node) -> str:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    for foreign in (_frames.INTERNALS + _frames.libraries(), _frames.INTERNALS):
+    for foreign in (user_code.INTERNALS + user_code.libraries(), user_code.INTERNALS):
         if own := [f"{file}:{line}" for file, line in frames if not file.startswith(foreign)]:
             return own[-1]
     return ""
@@ -44,9 +45,9 @@ def _module_of(node: fx.Node) -> str:
 
 def is_repeatable(node: fx.Node) -> bool:
     """A user's op may do anything in Python, which a trace would do only once."""
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator):
         return node.target in control_flow.LOWERINGS or node.target.name().startswith("flex_attention")
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         is_ours = node.target.namespace in _KNOWN_NAMESPACES or node.target.name() in jax_op.NAMES
         return is_ours and node.target is not aten._print.default
     return True
@@ -92,7 +93,7 @@ class Core:
         def replay(arguments: list[Any]) -> list[Any]:
             return _Tracer(module, role).run(*arguments)
 
-        varying = enumerate(map(_hints.bounds_of, given)) if role is not Role.BACKWARD else ()
+        varying = enumerate(map(padding.bounds_of, given)) if role is not Role.BACKWARD else ()
         self._varying = [(place, dim, bound) for place, bounds in varying for dim, bound in bounds.items()]
         self._op_by_op = module.forward
         self.graph = _C.Graph(replay) if may_trace and is_on_one_device and is_dense and can_repeat else None
@@ -101,6 +102,6 @@ class Core:
 
     def run(self, arguments: list[Any]) -> list[Any]:
         for place, dim, bound in self._varying:
-            _hints.mark_dynamic(arguments[place], dim, max=bound)
+            padding.mark_dynamic(arguments[place], dim, max=bound)
         results = self.graph.run(arguments) if self.graph else None
         return self._op_by_op(*arguments) if results is None else results

@@ -7,10 +7,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint
-from torch.utils._pytree import tree_leaves
 
 from torchtpu._compile.replay import Core, Role
+from torchtpu._torch_compat import OpOverload, optimization_hint, schema_of, tree_leaves
 
 aten = torch.ops.aten
 
@@ -31,11 +30,11 @@ def is_random(node: fx.Node) -> bool:
 def _is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.all_input_nodes[0])
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+    return isinstance(node.target, OpOverload) and node.target.is_view
 
 
 def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def views_down_to_base(node: fx.Node) -> list[fx.Node]:

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 
 from torchtpu._decompositions.table import at, aten, decomposes, expect, implement, positions, repeat, wide
+from torchtpu._torch_compat import decomposition_table
+from torchtpu._utils.dtypes import is_inexact
 
 
 @decomposes(aten.nonzero.default)
@@ -126,7 +127,7 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Tensor:
 
 @decomposes(aten.bincount.default)
 def bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
-    is_integral = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+    is_integral = not is_inexact(x) and x.dtype != torch.bool
     expect(is_integral, f"bincount(): expected integers, got {x.dtype}", NotImplementedError)
     expect(x.dim() == 1 and minlength >= 0, "bincount(): expected a 1-d input and a minlength of at least 0")
     expect(weights is None or weights.shape == x.shape, "bincount(): expected weights of the input's shape")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtpu._decompositions.table import at, aten, decomposes, expect, own, positions, put_at, repeat, wide
+from torchtpu._utils.dtypes import is_inexact
 
 
 def _column_major(x: Tensor) -> Tensor:
@@ -212,8 +213,8 @@ def slogdet(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 def matrix_exp(a: Tensor) -> Tensor:
     """Taylor's series of a / 2^s, whose norm is at most 1, squared s times."""
     _expect_matrices("matrix_exp", a)
-    is_inexact = a.is_floating_point() or a.is_complex()
-    expect(is_inexact and a.size(-1) == a.size(-2), f"matrix_exp(): expected square matrices of floats, got {a.dtype}")
+    is_valid = is_inexact(a) and a.size(-1) == a.size(-2)
+    expect(is_valid, f"matrix_exp(): expected square matrices of floats, got {a.dtype}")
     if a.numel() == 0:
         return a
     norm = wide(a).abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
@@ -231,7 +232,7 @@ def matrix_exp(a: Tensor) -> Tensor:
 
 def _householder_qr(a: Tensor) -> tuple[Tensor, Tensor]:
     """XLA sums squares, which must neither overflow nor vanish. Scaling a column changes only that column of R."""
-    if a.numel() == 0 or not (a.is_floating_point() or a.is_complex()):
+    if a.numel() == 0 or not is_inexact(a):
         return own.householder_qr(a)
     greatest = a.abs().amax(-2, keepdim=True)
     scale = torch.where(greatest > 0, greatest.log2().ceil().clamp(max=math.log2(torch.finfo(a.dtype).max) // 1 - 2), 0)

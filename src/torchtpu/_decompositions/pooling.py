@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtpu._decompositions.table import aten, decomposes, expect, positions
+from torchtpu._torch_compat import suggest_memory_format
 
 
 @decomposes(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
@@ -50,5 +51,5 @@ def max_unpool(x: Tensor, indices: Tensor, sizes: list[int], *window: list[int])
     planes = x.new_zeros(*x.shape[:-count], math.prod(sizes))
     if planes.numel():
         planes = planes.scatter(-1, indices.flatten(-count), x.flatten(-count))
-    layout = torch._prims_common.suggest_memory_format(x) if count == 2 else torch.contiguous_format
+    layout = suggest_memory_format(x) if count == 2 else torch.contiguous_format
     return planes.view(*x.shape[:-count], *sizes).contiguous(memory_format=layout)

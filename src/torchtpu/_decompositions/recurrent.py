@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from torchtpu._decompositions.table import at, aten, decomposes, expect, implement, own, pull_back, put_at, repeat, wide
+from torchtpu._torch_compat import are_functorch_transforms_active, is_legacy_batched
 
 _KINDS = ("rnn_tanh", "rnn_relu", "gru", "lstm")
 
@@ -87,8 +88,8 @@ def _unrolled(kind: str, inputs: Tensor, state: Sequence[Tensor], weights: Seque
 
 def _is_transformed(*tensors: Tensor) -> bool:
     """The loop has no rules for vmap or forward AD, so those get the unrolled steps."""
-    return torch._C._are_functorch_transforms_active() or any(
-        torch._C._functorch.is_legacy_batchedtensor(x) or unpack_dual(x).tangent is not None for x in tensors
+    return are_functorch_transforms_active() or any(
+        is_legacy_batched(x) or unpack_dual(x).tangent is not None for x in tensors
     )
 
 

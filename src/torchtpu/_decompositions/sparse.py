@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from torchtpu._decompositions.table import aten, expect, implement
-
-_CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU)
+from torchtpu._torch_compat import OpOverload, sparse_cpu_kernel
 
 
 def _kernel(op: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -47,7 +45,7 @@ for _op in (
     aten.is_coalesced.default,
     aten._coalesced_.default,
 ):
-    _kernel(_op)(functools.partial(_op.redispatch, _CPU_KERNELS))
+    _kernel(_op)(sparse_cpu_kernel(_op))
 
 
 def _like(x: Tensor, indices: Tensor, values: Tensor, coalesced: bool) -> Tensor:

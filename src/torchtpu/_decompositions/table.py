@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from torchtpu import _C
-from torchtpu._frames import hidden_from_dynamo
+from torchtpu._torch_compat import OpOverload, hidden_from_dynamo
 
 aten = torch.ops.aten
 own = torch.ops.torchtpu

@@ -10,6 +10,7 @@ from torchtpu._decompositions.table import own, positions, repeat, wide
 from torchtpu._kernels import blocks, splash
 from torchtpu._kernels.blocks import BLOCK, Tile
 from torchtpu._kernels.lowering import Kernel, has_tested_jax, line_of, type_of
+from torchtpu._torch_compat import hidden_from_dynamo
 
 
 class _Attention:
@@ -78,5 +79,9 @@ class _Attention:
         return repeat((~is_mask).long(), lambda _, *values: self.by_blocks(values[count:]), results, operands)
 
 
-def write(form: str, numbers: list[float], operands: list[Tensor]) -> list[Tensor]:
-    return _Attention(form == "attention_backward", *numbers)(operands)
+def _trace(name: str, settings: list[float], operands: list[Tensor]) -> list[Tensor]:
+    return _Attention(name == "attention_backward", *settings)(operands)
+
+
+def install() -> None:
+    _C.set_writer(hidden_from_dynamo(_trace))

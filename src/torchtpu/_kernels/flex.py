@@ -1,19 +1,16 @@
 """`flex_attention` as a loop over the blocks that its mask leaves."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-from torch._higher_order_ops.flex_attention import _permute_strides
-from torch.nn.attention import flex_attention as theirs
 
 from torchtpu._decompositions.table import positions, wide
 from torchtpu._kernels import blocks
 from torchtpu._kernels.blocks import BLOCK, Tile
+from torchtpu._torch_compat import flex_apply_mod, flex_has_blocks, flex_permute_strides
 
 _LN_2 = math.log(2)  # PyTorch's op counts in powers of two.
 _PARTIAL, _FULL = 1, 2
@@ -43,7 +40,7 @@ class _Flex:
         self._batch, self._lengths = len(q), (q.size(2), k.size(2))
         self._score_mod, self._mask_mod = score_mod, mask[-1]
         self._buffers, self._count = [*score_buffers, *mask_buffers], len(score_buffers)
-        has_table = mask[-2] != theirs._LARGE_SPARSE_BLOCK_SIZE
+        has_table = flex_has_blocks(mask[-2])
         self._units = [
             min(unit, length) if has_table else 1 for unit, length in zip(mask[-3:-1], self._lengths, strict=True)
         ]
@@ -67,19 +64,14 @@ class _Flex:
         places = [positions(len(scores), scores), positions(scores.size(1), scores)]
         places += [tile.queries.clamp(max=last[0]), tile.keys.clamp(max=last[1])]
 
-        def over_tile(function: Callable[..., Tensor], own: Sequence[Any], *first: Tensor) -> Tensor:
-            mapped = theirs._vmap_for_bhqkv(function, prefix=(0,) * len(first), suffix=(None,) * len(own))
-            with TransformGetItemToIndex():
-                return mapped(*first, *places, *own)
-
         kinds = tile.of(extras[-1])
         for dim, unit in enumerate(self._units, 2):
             kinds = kinds.repeat_interleave(unit, dim) if kinds.size(dim) > 1 else kinds
-        counts = (kinds >= _FULL) | ((kinds == _PARTIAL) & over_tile(self._mask_mod, buffers[self._count :]))
-        counts = counts & (tile.queries <= last[0])[:, None] & (tile.keys <= last[1])
-        return torch.where(
-            counts, over_tile(self._score_mod, buffers[: self._count], scores).to(scores.dtype), -torch.inf
-        )
+        passes_mask = flex_apply_mod(self._mask_mod, [], places, buffers[self._count :])
+        is_visible = (kinds >= _FULL) | ((kinds == _PARTIAL) & passes_mask)
+        is_visible = is_visible & (tile.queries <= last[0])[:, None] & (tile.keys <= last[1])
+        modified = flex_apply_mod(self._score_mod, [scores], places, buffers[: self._count])
+        return torch.where(is_visible, modified.to(scores.dtype), -torch.inf)
 
     def rows(self, x: Tensor) -> Tensor:
         return _padded(x, 2, self._sizes[0])
@@ -104,7 +96,7 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     flex = _Flex(q, k, score_mod, mask, scale, score_buffers, mask_buffers)
     output, logsumexp, peak = (x[:, :, : q.size(2)] for x in flex.blocks.forward(*flex.inputs(q, k, v)))
-    return _permute_strides(output, q.stride()), (logsumexp / _LN_2).contiguous(), (peak / _LN_2).contiguous()
+    return flex_permute_strides(output, q.stride()), (logsumexp / _LN_2).contiguous(), (peak / _LN_2).contiguous()
 
 
 def backward(
@@ -133,5 +125,5 @@ def backward(
     logsumexp, grad, common = map(flex.rows, (logsumexp * _LN_2, grad, common))
     grads = iter(flex.blocks.backward(flex.inputs(q, k, v), logsumexp, grad, common, learned))
     ours = [next(grads)[:, :, : x.size(2)].sum_to_size(x.shape).to(x.dtype) for x in (q, k, v)]
-    laid_out = [_permute_strides(each, x.stride()) for each, x in zip(ours, (q, k, v), strict=True)]
+    laid_out = [flex_permute_strides(each, x.stride()) for each, x in zip(ours, (q, k, v), strict=True)]
     return *laid_out, tuple(next(grads) if counts else None for counts in wanted)

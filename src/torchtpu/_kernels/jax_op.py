@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from torchtpu import _C, _startup
+from torchtpu import _C
 from torchtpu._kernels.lowering import Kernel, Type, import_jax, jax_dtype, line_of, type_of
+from torchtpu._runtime import startup
+from torchtpu._torch_compat import specialize, tree_leaves
+from torchtpu._utils.dtypes import is_inexact
 
 _KERNELS_KEPT = 1024
 
@@ -55,7 +57,7 @@ def _schema(name: str, signature: inspect.Signature) -> str:
 
 def _static(value: Any) -> Any:
     if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
-        return value.node.pytype(value)
+        return specialize(value)
     return jax_dtype(value) if isinstance(value, torch.dtype) else value
 
 
@@ -126,7 +128,7 @@ class _Function:
 
     def kernel(self, statics: Any, tensors: Sequence[Tensor], primals: int | None = None) -> Kernel:
         """With `primals`, it takes that many arguments and then the gradients of the inexact results."""
-        _startup.start()
+        startup.start()
         # The text tells -0.0 from 0.0.
         return self._kernel(statics, tuple(map(type_of, tensors)), primals, (repr(statics), _C.targets_tpu()))
 
@@ -147,10 +149,6 @@ def _blanks(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in kernel.describe()]
 
 
-def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
 def _differentiate(name: str, op: Any, function: _Function) -> None:
     known: dict[str, Any] = {}  # An op cannot take the static arguments as they are, so it takes their text.
 
@@ -169,15 +167,15 @@ def _differentiate(name: str, op: Any, function: _Function) -> None:
     def keep(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
         tensors, statics, _ = function.split(inputs, keyword_only_inputs or {})
         ctx.statics, known[repr(statics)] = repr(statics), statics
-        ctx.inexact = [_is_inexact(x) for x in pytree.tree_leaves(output)]
+        ctx.inexact = [is_inexact(x) for x in tree_leaves(output)]
         ctx.layout = statics[: len(inputs)]
         ctx.save_for_backward(*tensors)
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
-        given = [grad for grad, counts in zip(pytree.tree_leaves(grads), ctx.inexact, strict=True) if counts]
+        given = [grad for grad, counts in zip(tree_leaves(grads), ctx.inexact, strict=True) if counts]
         found = iter(gradient([*saved, *given], len(saved), ctx.statics))
-        each = iter([next(found) if _is_inexact(x) else None for x in saved])
+        each = iter([next(found) if is_inexact(x) else None for x in saved])
 
         def place(held: Any) -> Any:
             if isinstance(held, tuple) and Tensor in held:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtpu import _C, _chipless, _chips
+from torchtpu import _C
+from torchtpu._targets import aot, hardware
 
 JAX_VERSION = "0.10.2"
 
@@ -59,14 +60,14 @@ def _has_elements(described: Type) -> bool:
     return 0 not in described[1]
 
 
-def _target() -> _chips.Target | None:
-    generation = _chips.generation_of(_C.device_kind(0)) if _C.platform_name() == "tpu" else None
-    return _chipless.rehearsed or (_chips.Target(generation, 1) if generation else None)
+def _target() -> hardware.Slice | None:
+    generation = hardware.generation_of(_C.device_kind(0)) if _C.platform_name() == "tpu" else None
+    return aot.rehearsed or (hardware.Slice(generation, 1) if generation else None)
 
 
 def as_on_the_chip() -> contextlib.AbstractContextManager[None]:
     """Kernels may ask which chip they are for. On the CPU plugin they are told a v5e."""
-    sharding, generation = import_jax().sharding, (_target() or _chips.parse_target("v5e")).generation
+    sharding, generation = import_jax().sharding, (_target() or hardware.parse_target("v5e")).generation
     cores = 2 if generation.name in ("v4", "v5p") else 1
     chip = sharding.AbstractDevice(device_kind=generation.kinds[0], num_cores=cores, platform="tpu")
     return sharding.use_abstract_mesh(sharding.AbstractMesh((), (), abstract_device=chip))
@@ -145,20 +146,20 @@ class Kernel:
     def _build(self, for_tpu: bool, portable: Portable = None) -> _C.Kernel:
         with self._blamed_for("trace" if for_tpu == bool(_C.targets_tpu()) else "trace for the CPU plugin"):
             self.outputs, lowered = _trace(self._function, self._inputs, for_tpu, lowers=True)
-        if for_tpu and _chipless.rehearsed:
-            self._try_compiling(_chipless.rehearsed, lowered.as_text())
+        if for_tpu and aot.rehearsed:
+            self._try_compiling(aot.rehearsed, lowered.as_text())
         inputs, outputs = (list(filter(_has_elements, types)) for types in (self._inputs, self.outputs))
         return _C.Kernel(f"{self._name} ({self._line})", _private_functions(lowered), inputs, outputs, portable)
 
-    def _try_compiling(self, target: _chips.Target, text: str) -> None:
+    def _try_compiling(self, target: hardware.Slice, text: str) -> None:
         """A rehearsal compiles its programs when it is over, and could then not say which kernel was at fault."""
         with self._blamed_for(f"compile for {target.name}"):
             try:
-                _chipless.compile_for(target, text)
-            except _chipless.MissingCompilerError:
+                aot.compile_for(target, text)
+            except aot.MissingCompilerError:
                 pass  # Recording needs no compiler. Whatever asks for a compiled program gets this error.
-            except _chipless.RefusedProgramError as error:
-                if not _chipless.is_too_large(error):
+            except aot.RefusedProgramError as error:
+                if not aot.is_too_large(error):
                     raise
 
     def _interpreted(self, tensors: list[Tensor]) -> list[Tensor]:

@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtpu import _C, _environment
+from torchtpu import _C
 from torchtpu._decompositions.table import at, positions, repeat, wide
 from torchtpu._kernels.lowering import Kernel, has_tested_jax, line_of, type_of
-from torchtpu._origins import Origin
+from torchtpu._locations.origins import Origin
+from torchtpu._utils import environment
 
 KEYS_IN_A_CHUNK = 64
 ROWS_IN_A_TILE = 32
@@ -40,7 +41,7 @@ class Paging(NamedTuple):
 
 
 def uses_pallas() -> bool:
-    return bool(_C.targets_tpu()) and _environment.flag("TORCH_TPU_KERNELS", True) and has_tested_jax()
+    return bool(_C.targets_tpu()) and environment.flag("TORCH_TPU_KERNELS", True) and has_tested_jax()
 
 
 def cell_shape(heads: int, width: int, dtype: torch.dtype) -> tuple[int, int]:

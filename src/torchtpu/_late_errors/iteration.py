@@ -5,13 +5,14 @@ import itertools
 import sys
 from types import FrameType
 
-from torchtpu import _C, _frames
+from torchtpu import _C
+from torchtpu._torch_compat import hidden_from_dynamo
 
 _SUBSCRIPTS = ("BINARY_SUBSCR", "BINARY_SLICE", "BINARY_OP")
 
 
 def install() -> None:
-    _C.set_iteration_test(_frames.hidden_from_dynamo(_is_iterating))
+    _C.set_iteration_test(hidden_from_dynamo(_is_iterating))
 
 
 def _is_iterating() -> bool:

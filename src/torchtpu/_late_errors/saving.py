@@ -8,23 +8,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from torchtpu import _C
+from torchtpu import _C, _torch_compat
 
 
 def install() -> None:
-    """Scripts may hold `torch.save` already, so it is the two ways in which that opens a file that are wrapped."""
-    module: Any = torch.serialization
-    open_zip, open_file = module._open_zipfile_writer, module._open_file_like
-
-    def open_plain(target: Any, mode: str) -> Any:
-        if mode != "wb" or not isinstance(target, str | os.PathLike):  # Tensors are pickled this way too.
-            return open_file(target, mode)
-        return _writing(lambda name: open_file(name, mode), target)
-
-    module._open_zipfile_writer = lambda target: _writing(open_zip, target)
-    module._open_file_like = open_plain
+    _torch_compat.patch_save(_writing)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from torchtpu import _chips, _origins
+from torchtpu._locations import origins
 from torchtpu._rehearsal.programs import Program
+from torchtpu._targets import hardware
 
 # Assumed, since the compiler knows nothing of the host: the time for which a round trip leaves the device idle.
 _ROUND_TRIP_SECONDS = 0.0005
@@ -20,7 +21,7 @@ _TYPES = re.compile(r"\} : \(tensor<((?:\d+x)*)(\w+)>, tensor<((?:\d+x)*)\w+>\)"
 _DOT = re.compile(r"rhs_batching_dimensions = \[(.*?)\].*rhs_contracting_dimensions = \[(.*?)\]")
 _KERNEL = re.compile(r"conv<\[.*?\]x\[(.*?)\]")
 
-Key = tuple[str, _origins.Origin]
+Key = tuple[str, origins.Origin]
 Events = dict[tuple[str, str], float]  # How often in a step, by what happened and at which line.
 
 
@@ -56,7 +57,7 @@ def _in_text(program: Program, unit: int | None) -> Iterator[Finding]:
         location = _LOCATION.search(line)
         if not location:
             continue
-        key = _origins.decode(location[1])
+        key = origins.decode(location[1])
         if "xf64>" in line:
             yield Finding("float64", key, "float64 is emulated on a TPU; use float32", 0.9)
         types = _TYPES.search(line) if "stablehlo.dot_general" in line or "stablehlo.convolution" in line else None
@@ -104,7 +105,7 @@ def _without_gains(launches: dict[Program, float], events: Events) -> Iterator[I
     return (Item(kind, line, words) for (kind, line), words in texts.items())
 
 
-def _by_gain(launches: dict[Program, float], events: Events, generation: _chips.Generation) -> Iterator[Item]:
+def _by_gain(launches: dict[Program, float], events: Events, generation: hardware.Generation) -> Iterator[Item]:
     gains: dict[tuple[str, str], float] = defaultdict(float)  # In seconds, by kind and line.
     candidates: dict[tuple[str, str], list[tuple[bool, float, str]]] = defaultdict(list)
     total = 0.0
@@ -133,7 +134,7 @@ def _by_gain(launches: dict[Program, float], events: Events, generation: _chips.
 
 
 def for_step(
-    launches: dict[Program, float], events: Events, generation: _chips.Generation | None
+    launches: dict[Program, float], events: Events, generation: hardware.Generation | None
 ) -> list[dict[str, Any]]:
     """Gains come from the cycles that libtpu estimates for `generation`. Without one, nothing is compiled."""
     items: list[Item] = []

@@ -13,13 +13,12 @@ import io
 import os
 import shutil
 import stat
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-import torch
+from torchtpu import _torch_compat
 
 
 class _Draft(io.FileIO):
@@ -123,16 +122,10 @@ class _Guard:
 
         return guarded
 
-    def sharded_saver(self, save: Callable[..., Any]) -> Callable[..., Any]:
-        """It would raise, since the other ranks' shards are missing."""
-
-        def guarded(state_dict: Any, storage_writer: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self.is_tainted():
-                return save(state_dict, storage_writer, *args, **kwargs)
+    def skips_sharded_save(self, storage_writer: Any) -> bool:
+        if self.is_tainted():
             self.kept.append(_real(getattr(storage_writer, "path", "")))
-            return sys.modules["torch.distributed.checkpoint"].Metadata({})
-
-        return guarded
+        return self.is_tainted()
 
 
 def _real(path: Any) -> str:
@@ -147,15 +140,14 @@ def guarding(is_at_risk: Callable[[], bool], is_tainted: Callable[[], bool], has
         *((module, "open", lambda _: guard.open) for module in (builtins, io)),
         *((module, name, guard.moving) for module, name in ((os, "replace"), (os, "rename"), (shutil, "move"))),
         *((module, name, guard.removing) for module, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree"))),
-        (torch.serialization, "_open_zipfile_writer", guard.zip_writer),
     ]
     if importlib.util.find_spec("safetensors"):
         for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
             wrappers.append((importlib.import_module(name), "serialize_file", guard.serializer))
-    if has_ranks:
-        saver = importlib.import_module("torch.distributed.checkpoint.state_dict_saver")
-        wrappers.append((saver, "_save_state_dict", guard.sharded_saver))
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_torch_compat.patched_zip_writer(guard.zip_writer))
+        if has_ranks:
+            stack.enter_context(_torch_compat.patched_sharded_save(guard.skips_sharded_save))
         for module, name, wrap in wrappers:
             stack.enter_context(mock.patch.object(module, name, wrap(getattr(module, name))))
         yield guard.kept

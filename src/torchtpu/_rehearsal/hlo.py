@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchtpu import _origins
+from torchtpu._locations import origins
 from torchtpu._rehearsal.protobuf import Message
 
 # The compiler gives no estimate for these, nor for what they call.
@@ -25,7 +25,7 @@ class Transfer:
 @dataclass(frozen=True)
 class Instruction:
     op: str
-    origin: _origins.Origin
+    origin: origins.Origin
     cycles: int
     is_uncosted: bool
     shape: tuple[int, ...]  # Of its largest result,
@@ -71,7 +71,7 @@ def _transfer(collective: Message, caller: str) -> Transfer:
     if caller.startswith("all-reduce-scatter"):
         kind, times = "reduce-scatter", 1
     # The compiler may have made an all-reduce of either.
-    asked = _origins.decode(collective.message(7).text(2))[0].replace("_", "-")
+    asked = origins.decode(collective.message(7).text(2))[0].replace("_", "-")
     return Transfer(asked if asked in _COLLECTIVES else kind, times * _bytes(shape) * (members - 1) // members)
 
 
@@ -134,7 +134,7 @@ def _timed(module: _Module) -> list[Instruction]:
         estimate = re.search(r'"estimated_cycles":"(\d+)"', instruction.text(43))
         is_uncosted = instruction.text(2) in _UNCOSTED or instruction.text(28) == "tpu_custom_call"
         if estimate or is_uncosted or begins or ends:
-            op, origin = _origins.decode(instruction.message(7).text(2))
+            op, origin = origins.decode(instruction.message(7).text(2))
             shape = max(instruction.message(3).messages(4) or [instruction.message(3)], key=_padded_size)
             cycles, sizes = int(estimate[1]) if estimate else 0, tuple(shape.numbers(3))
             op = op or instruction.text(2)
@@ -159,7 +159,7 @@ def kernels(optimized_program: bytes) -> list[Kernel]:
     for computation in Message(optimized_program).message(1).messages(3):
         is_on_sparse_core = computation.text(8) == "sparsecore"
         for instruction in computation.messages(2):
-            op, origin = _origins.decode(instruction.message(7).text(2))
+            op, origin = origins.decode(instruction.message(7).text(2))
             if kernel := _kernel_of(instruction, op, is_on_sparse_core):
                 found.append(Kernel(op, kernel, "SparseCore" if is_on_sparse_core else "TensorCore", origin.line))
     return found

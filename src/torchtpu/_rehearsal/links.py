@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from torchtpu import _chips
 from torchtpu._rehearsal.hlo import Instruction, Transfer
+from torchtpu._targets import hardware
 
 _HOP_SECONDS = 1e-6
 
@@ -24,13 +24,13 @@ class Traffic:
     seconds: float = 0  # Of compute, and of the waits for collectives.
 
 
-def _duration(transfer: Transfer, target: _chips.Target) -> float:
+def _duration(transfer: Transfer, target: hardware.Slice) -> float:
     share = 1 if target.wraps_around else 0.5
     hops = sum(side - 1 for side in target.shape) / (2 * share)
     return transfer.sent_bytes / (share * target.generation.link_bytes_per_second) + hops * _HOP_SECONDS
 
 
-def project(instructions: Iterable[Instruction], target: _chips.Target) -> Traffic:
+def project(instructions: Iterable[Instruction], target: hardware.Slice) -> Traffic:
     """The links carry one collective at a time."""
     traffic, links_free_at, computed = Traffic(), 0.0, 0
     under_way: dict[Transfer, tuple[float, int]] = {}

@@ -11,12 +11,20 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
 
-from torchtpu import _C, _chipless, _chips, _origins, _startup
-from torchtpu._frames import hidden_from_dynamo
-from torchtpu._origins import Origin
+from torchtpu import _C
+from torchtpu._locations.origins import Origin
+from torchtpu._runtime import startup
+from torchtpu._targets import aot, hardware
+from torchtpu._torch_compat import (
+    current_autograd_node,
+    hidden_from_dynamo,
+    is_traceable_wrapper_subclass,
+    last_sequence_number,
+    running_modules,
+    sequence_number,
+    tree_leaves,
+)
 
 _STEADY_STEPS = 3
 _MOST_UNSTEADY_STEPS = 12
@@ -81,13 +89,13 @@ class Observer:
         self._forward_origins: dict[int, Origin] = {}
 
     @contextlib.contextmanager
-    def watching(self, has_data: bool, target: _chips.Target | None) -> Iterator[None]:
-        _startup.start()
+    def watching(self, has_data: bool, target: hardware.Slice | None) -> Iterator[None]:
+        startup.start()
         _C.begin_rehearsal(has_data, hidden_from_dynamo(self._observe))
         # Kernels are lowered for one generation, and differ without data. A live chip is 1.
-        number = 2 + has_data + 2 * (_chips.GENERATIONS.index(target.generation) + 1 if target else 0)
+        number = 2 + has_data + 2 * (hardware.GENERATIONS.index(target.generation) + 1 if target else 0)
         targeted = _C.exchange_targets_tpu(number * self._for_tpu)
-        _chipless.rehearsed = target if self._for_tpu else None
+        aot.rehearsed = target if self._for_tpu else None
         self._is_watching = True
         hook = register_optimizer_step_post_hook(hidden_from_dynamo(self._end_optimizer_step))
         try:
@@ -98,7 +106,7 @@ class Observer:
                 self.flush()
             finally:
                 self._is_watching = False
-                _chipless.rehearsed = None
+                aot.rehearsed = None
                 _C.exchange_targets_tpu(targeted)
                 _C.end_rehearsal()
 
@@ -120,7 +128,7 @@ class Observer:
 
     def _observe(self, event: str) -> str:
         self._collect()
-        node = torch._C._current_autograd_node()
+        node = current_autograd_node()
         if event == "op":
             origin = self._origin(node).encode()
         else:
@@ -128,7 +136,7 @@ class Observer:
             self.notes.events[event, line] += 1
             self.has_read_placeholder |= event == "placeholder read"
             self._work += event.endswith("read")
-            if event.endswith("read") and (self._is_in_step or _origins.running_modules()):
+            if event.endswith("read") and (self._is_in_step or running_modules()):
                 self.notes.events["read inside the step", line] += 1
         if self._work > self._max_launches and node is None:
             self._stop(f"it reached the cap of {self._max_launches} launches and reads")
@@ -140,9 +148,9 @@ class Observer:
 
     def _origin(self, node: Any) -> Origin:
         if node is not None:
-            forward = self._forward_origins.get(node._sequence_nr(), Origin())
+            forward = self._forward_origins.get(sequence_number(node), Origin())
             return Origin(forward.line, forward.module, is_backward=True)
-        calls: list[dict[str, Any]] = _origins.running_modules()
+        calls: list[dict[str, Any]] = running_modules()
         module = ""
         if calls:
             root = calls[-1]["self"]
@@ -153,7 +161,7 @@ class Observer:
             module = next(filter(None, (names.get(id(call["self"])) for call in calls)), type(root).__name__)
         origin = Origin(_C.user_line(), module)
         # Views make autograd nodes too, and belong to the op that reads them.
-        for number in range(torch.autograd._get_sequence_nr() - 1, -1, -1):
+        for number in range(last_sequence_number(), -1, -1):
             if number in self._forward_origins or not self._forward_origins:
                 self._forward_origins.setdefault(number, origin)
                 break

@@ -5,7 +5,7 @@ from html import escape
 
 from torchtpu._rehearsal import text
 from torchtpu._rehearsal.text import Data
-from torchtpu._tables import size as size_of
+from torchtpu._utils.formatting import size as size_of
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }

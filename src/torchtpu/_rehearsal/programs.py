@@ -4,9 +4,10 @@ import re
 import time
 from dataclasses import dataclass, field
 
-from torchtpu import _C, _chipless
+from torchtpu import _C
 from torchtpu._rehearsal import hlo
 from torchtpu._rehearsal.targets import Target
+from torchtpu._targets import aot
 
 _TOO_LARGE = re.compile(
     r"Used ([\d.]+)([KMGT]?) of [\d.]+[KMGT]? hbm|\(([\d.]+)([KMGT]?)\) exceeds available HBM", re.I
@@ -32,7 +33,7 @@ class Program:
     @property
     def stablehlo(self) -> str:
         """Its text, with the op, the line and the module of each instruction as a location."""
-        return self._target.placed(self._noted.located_text)
+        return self._target.assign_devices(self._noted.located_text)
 
     @property
     def hbm_bytes(self) -> int:
@@ -63,10 +64,10 @@ class Program:
         text, start = self.stablehlo, time.perf_counter()
         try:
             binary = self._target.compile(text)
-        except _chipless.RefusedProgramError as error:
-            if not _chipless.is_too_large(error):
+        except aot.RefusedProgramError as error:
+            if not aot.is_too_large(error):
                 message = f"the compiler for {self._target.name} refused a program: {error}"
-                raise _chipless.RefusedProgramError(message) from None
+                raise aot.RefusedProgramError(message) from None
             return Compiled(self._bytes_refused(str(error)), time.perf_counter() - start, refusal=str(error))
         seconds = time.perf_counter() - start
         if not self._target.slice:

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from torchtpu import _C, _chipless, _chips, _distributed
+from torchtpu import _C
+from torchtpu._distributed import fake_world
 from torchtpu._rehearsal import advice, files, links, targets, text
 from torchtpu._rehearsal.observer import Notes, Observer, Stop
 from torchtpu._rehearsal.programs import Program
+from torchtpu._targets import aot, hardware
 
 MAX_LAUNCHES = 10_000
 _OPS_SHOWN = 15
@@ -116,7 +118,7 @@ class Report:
     def __str__(self) -> str:
         try:
             return text.render([self.to_dict()])
-        except _chipless.MissingCompilerError as error:
+        except aot.MissingCompilerError as error:
             return text.render([self._recording(why=str(error))])
 
     def _recording(self, why: str) -> dict[str, Any]:
@@ -172,7 +174,7 @@ class Report:
             samples / count,
         )
 
-    def _describe_step(self, step: Step, tpus: _chips.Target, price: float | None) -> dict[str, Any] | None:
+    def _describe_step(self, step: Step, tpus: hardware.Slice, price: float | None) -> dict[str, Any] | None:
         generation = tpus.generation
         cycles = sum(program._cycles * n for program, n in step.launches.items())
         if not cycles or any(program._compiled.refusal for program in step.launches):
@@ -196,7 +198,7 @@ class Report:
             "collectives": between_chips,
         }
 
-    def _describe_links(self, step: Step, tpus: _chips.Target) -> dict[str, Any] | None:
+    def _describe_links(self, step: Step, tpus: hardware.Slice) -> dict[str, Any] | None:
         each = [(links.project(program._compiled.instructions, tpus), n) for program, n in step.launches.items()]
         kinds = {
             kind: {
@@ -251,10 +253,10 @@ class Report:
 
 
 @contextlib.contextmanager
-def observing(observer: Observer, run: bool, target: _chips.Target | None = None) -> Iterator[list[str]]:
+def observing(observer: Observer, run: bool, target: hardware.Slice | None = None) -> Iterator[list[str]]:
     """Rehearses the block as rank 0 of `target`. Gives a list of the files that were kept from being written."""
     world = (target.devices, target.devices_per_host) if target else (1, 1)
-    with observer.watching(run, target), _distributed.playing(*world) as observer.worlds:
+    with observer.watching(run, target), fake_world.as_rank_zero(*world) as observer.worlds:
         has_ranks = world[0] > 1
 
         # What the other ranks send is made up, whether or not the tensors hold data.
@@ -279,7 +281,7 @@ def rehearse(target: str, run: bool = False, *, max_launches: int = MAX_LAUNCHES
     parsed = targets.parse(target)
     observer = Observer(max_launches, stops_when_steady=False, for_tpu=parsed.slice is not None)
     report = Report(observer, parsed)
-    with contextlib.suppress(_chipless.MissingCompilerError):
+    with contextlib.suppress(aot.MissingCompilerError):
         parsed.load_compiler()
     try:
         with observing(observer, run, parsed.slice) as report._files:
@@ -289,5 +291,5 @@ def rehearse(target: str, run: bool = False, *, max_launches: int = MAX_LAUNCHES
         hint = f"; a loop may be waiting on the placeholders read at {', '.join(sorted(lines))}" if lines else ""
         raise RuntimeError(f"the rehearsal was stopped, because {observer.stopped_because}{hint}") from None
     _C.drain()
-    with contextlib.suppress(_chipless.MissingCompilerError):
+    with contextlib.suppress(aot.MissingCompilerError):
         report._compile()

@@ -1,27 +1,30 @@
 """What programs are rehearsed and precompiled for: a slice of TPUs, or the CPU plugin on this machine."""
 
-from torchtpu import _C, _cache, _chipless, _chips, _startup
+from torchtpu import _C
+from torchtpu._cache import disk
+from torchtpu._runtime import startup
+from torchtpu._targets import aot, hardware, platforms
 
 
 class Tpu:
     """Programs are recorded for it without libtpu. Compiling them needs libtpu, and no chip."""
 
-    def __init__(self, tpus: _chips.Target) -> None:
+    def __init__(self, tpus: hardware.Slice) -> None:
         self.slice = tpus
         self.name, self.chips, self.devices = tpus.name, tpus.chips, tpus.devices
         self.capacity_bytes = tpus.generation.hbm_bytes
 
     def load_compiler(self) -> None:
-        _chipless.topology(self.slice.generation)
+        aot.topology(self.slice.generation)
 
-    def describe_compiler(self) -> _cache.Compiler:
-        return _chipless.describe_compiler(self.slice.generation)
+    def describe_compiler(self) -> disk.Compiler:
+        return disk.describe_compiler(platforms.libtpu(), aot.topology(self.slice.generation).device_kind())
 
-    def placed(self, text: str) -> str:
-        return _chipless.placed(self.slice, text)
+    def assign_devices(self, text: str) -> str:
+        return aot.assign_devices(self.slice, text)
 
     def compile(self, text: str) -> _C.Binary:
-        return _chipless.compile_for(self.slice, text)
+        return aot.compile_for(self.slice, text)
 
 
 class CpuPlugin:
@@ -36,21 +39,21 @@ class CpuPlugin:
         return _C.capacity(0)
 
     def load_compiler(self) -> None:
-        _startup.start()
+        startup.start()
         if (platform := _C.platform_name()) != "cpu":
             raise ValueError(f'the target "cpu" needs the CPU plugin, got {platform}; set TORCH_TPU_PLATFORM=cpu')
 
-    def describe_compiler(self) -> _cache.Compiler:
-        return _cache.live_compiler()
+    def describe_compiler(self) -> disk.Compiler:
+        return disk.live_compiler()
 
-    def placed(self, text: str) -> str:
+    def assign_devices(self, text: str) -> str:
         return text
 
     def compile(self, text: str) -> _C.Binary:
         try:
             return _C.compile_here(text)
         except RuntimeError as error:
-            raise _chipless.RefusedProgramError(str(error)) from None
+            raise aot.RefusedProgramError(str(error)) from None
 
 
 Target = Tpu | CpuPlugin
@@ -59,4 +62,4 @@ Target = Tpu | CpuPlugin
 def parse(name: str) -> Target:
     if isinstance(name, str) and name.strip().lower() == CpuPlugin.name:
         return CpuPlugin()
-    return Tpu(_chips.parse_target(name, or_else=CpuPlugin.name))
+    return Tpu(hardware.parse_target(name, or_else=CpuPlugin.name))

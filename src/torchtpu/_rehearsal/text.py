@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchtpu._tables import align, duration, printable, size
+from torchtpu._utils.formatting import align, duration, printable, size
 
 Data = dict[str, Any]  # A report's, which lacks the compiler's figures if it was only recorded.
 Table = tuple[str, list[list[str]]]  # A title, and rows under a header.

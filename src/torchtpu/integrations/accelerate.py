@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchtpu import _distributed
+from torchtpu._distributed import process_group
 
 VERSIONS = ("1.16",)
 
@@ -36,7 +36,7 @@ def apply(module: Any) -> None:
         is_a_rank = int(os.environ.get("LOCAL_RANK", -1)) != -1
         if chosen[1] != kinds.NO or cpu or not is_a_rank or self.default_device.type != "tpu":
             return chosen
-        return backend or _distributed.NAME, kinds.MULTI_GPU  # To accelerate, that means plain torch.distributed.
+        return backend or process_group.NAME, kinds.MULTI_GPU  # To accelerate, that means plain torch.distributed.
 
     def set_ours(self: Any) -> None:
         if self.device is None and self.distributed_type == kinds.MULTI_GPU and self.default_device.type == "tpu":

@@ -3,11 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch._C import DispatchKey
-from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
-
-_AUTOCAST: DispatchKey = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+from torchtpu import _torch_compat
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -19,22 +15,5 @@ def _kernel(name: str) -> Callable[..., Any]:
     return run
 
 
-def _autocast(*arguments: Any) -> Any:
-    cast = torch.amp.autocast_mode._cast(arguments[:3], "tpu", torch.get_autocast_dtype("tpu"))
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
-        return flex_attention(*cast, *arguments[3:])
-
-
 def apply(module: Any) -> None:
-    validate = module._validate_device
-
-    def validate_others(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-        if query.device.type != "tpu":
-            validate(query, key, value)
-
-    module._validate_device = validate_others
-    if DispatchKey.PrivateUse1 not in flex_attention.py_kernels:
-        flex_attention.py_impl(DispatchKey.PrivateUse1)(_kernel("forward"))
-        flex_attention.py_impl(_AUTOCAST)(_autocast)
-        flex_attention_backward.py_impl(DispatchKey.PrivateUse1)(_kernel("backward"))
-        flex_attention_backward.fallthrough(_AUTOCAST)
+    _torch_compat.patch_flex_attention(module, _kernel("forward"), _kernel("backward"))

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from torchtpu import _C
 from torchtpu._kernels import lowering
 from torchtpu._kernels.lowering import Kernel, line_of, type_of
+from torchtpu._torch_compat import tree_leaves
 
 VERSIONS = ("1.5",)
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from torchtpu import _C, _modes, _startup
-from torchtpu._frames import between_graphs
-from torchtpu._hints import mark_dynamic
-from torchtpu._modes import EagerMode, Precision, precision, set_eager_mode
+from torchtpu import _C
+from torchtpu._runtime import modes, startup
+from torchtpu._runtime.modes import EagerMode, Precision, precision, set_eager_mode
+from torchtpu._runtime.padding import mark_dynamic
+from torchtpu._torch_compat import causes_graph_break
 from torchtpu.tpu import ops, pallas
 from torchtpu.tpu._devices import (
     current_device,
@@ -125,16 +126,16 @@ rehearse: Callable[..., Any]
 
 # To keep `import torch` quick.
 _IMPORTED_AT_FIRST_USE = {
-    "compare_with_cpu": "torchtpu._inspection.numerics",
-    "detect_nonfinite": "torchtpu._inspection.numerics",
-    "explain": "torchtpu._inspection.explain",
+    "compare_with_cpu": "torchtpu._debug.numerics",
+    "detect_nonfinite": "torchtpu._debug.numerics",
+    "explain": "torchtpu._debug.explain",
     "export_stablehlo": "torchtpu._compile.export",
-    "forbid_compiles": "torchtpu._inspection.explain",
+    "forbid_compiles": "torchtpu._debug.explain",
     "rehearse": "torchtpu._rehearsal.report",
 }
 
 # PyTorch calls these by name.
-_lazy_init = _startup.start
+_lazy_init = startup.start
 _is_in_bad_fork = _C.in_forked_child
 
 
@@ -143,7 +144,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]
 
 
-@between_graphs
+@causes_graph_break
 def stats() -> dict[str, Any]:
     """What the device has done since `reset_stats`.
 
@@ -154,7 +155,7 @@ def stats() -> dict[str, Any]:
     return _C.stats()
 
 
-@between_graphs
+@causes_graph_break
 def reset_stats() -> None:
     """Sets the counts of `stats` to zero."""
     _C.reset_stats()
@@ -163,11 +164,11 @@ def reset_stats() -> None:
 class _Module(types.ModuleType):
     @property
     def eager_mode(self) -> EagerMode:
-        return _modes.current()
+        return modes.current()
 
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode) -> None:
-        _modes.assign(mode)
+        modes.assign(mode)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _IMPORTED_AT_FIRST_USE:

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
-from torchtpu import _C, _chips, _startup
-from torchtpu._frames import between_graphs, constant_in_graphs
+from torchtpu import _C
+from torchtpu._runtime import startup
+from torchtpu._targets import hardware
+from torchtpu._torch_compat import assume_constant_result, causes_graph_break
 
 Device = torch.device | str | int | None
 
 
-@between_graphs
+@causes_graph_break
 def index_of(device: Device) -> int:
     if isinstance(device, str):
         device = torch.device(device)
@@ -25,45 +27,45 @@ def index_of(device: Device) -> int:
     return device
 
 
-@constant_in_graphs
+@assume_constant_result
 def is_available() -> bool:
     """Whether there is a device. Without chips, XLA's CPU plugin provides one."""
     return _C.device_count() > 0
 
 
-@between_graphs
+@causes_graph_break
 def is_initialized() -> bool:
-    return _startup.has_started() and not _C.in_forked_child()
+    return startup.has_started() and not _C.in_forked_child()
 
 
-@between_graphs
+@causes_graph_break
 def init() -> None:
     """Loads the plugin now, and not at the first use of the device."""
-    _startup.start()
+    startup.start()
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
-@constant_in_graphs
+@assume_constant_result
 def device_count() -> int:
     return _C.device_count()
 
 
-@between_graphs
+@causes_graph_break
 def current_device() -> int:
     return _C.current_device()
 
 
-@between_graphs
+@causes_graph_break
 def set_device(device: Device) -> None:
     """Makes `device` this thread's current one. A negative index changes nothing."""
     if not isinstance(device, int) or device >= 0:
         torch.accelerator.set_device_index(index_of(device))
 
 
-@between_graphs
+@causes_graph_break
 def synchronize(device: Device = None) -> None:
     """Runs all that is pending on `device`, waits for it, and raises any error that it met."""
     torch.accelerator.synchronize(index_of(device))
@@ -96,12 +98,12 @@ class DeviceProperties:
     memory_bandwidth: float | None = None
 
 
-@between_graphs
+@causes_graph_break
 def get_device_properties(device: Device = None) -> DeviceProperties:
     index = index_of(device)
     init()
     kind = _C.device_kind(index)
-    chip = _chips.generation_of(kind)
+    chip = hardware.generation_of(kind)
     published = (chip.name, chip.matrix_unit, chip.bf16_flops, chip.hbm_bytes_per_second) if chip else ()
     return DeviceProperties(kind, _C.platform_name(), _C.capacity(index), *published)
 

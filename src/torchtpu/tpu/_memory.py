@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchtpu import _C, _tables
-from torchtpu._frames import between_graphs
+from torchtpu import _C
+from torchtpu._torch_compat import causes_graph_break
+from torchtpu._utils import formatting
 from torchtpu.tpu._devices import Device, index_of, init, is_initialized
 
 
@@ -51,14 +52,14 @@ class LiveTensor(NamedTuple):
     line: str
 
 
-@between_graphs
+@causes_graph_break
 def live_tensors(device: Device = None) -> list[LiveTensor]:
     """Each storage that is in use, the largest first, with the line that made it. Views share one."""
     index = index_of(device)
     return sorted((LiveTensor(size, line) for where, size, line in _C.live_storages() if where == index), reverse=True)
 
 
-@between_graphs
+@causes_graph_break
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     """The live tensors as two tables: by the line that made them, and by size."""
     tensors, shown = live_tensors(device), 5 if abbreviated else 15
@@ -66,10 +67,10 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     for size, line in tensors:
         made[line].append(size)
     lines = sorted(made, key=lambda line: -sum(made[line]))[:shown]
-    by_line = [[_tables.size(sum(made[line])), str(len(made[line])), line] for line in lines]
-    largest = [[_tables.size(size), line] for size, line in tensors[:shown]]
-    total, peak = (_tables.size(x) for x in (sum(size for size, _ in tensors), max_memory_allocated(device)))
-    tables = map(_tables.align, ([["Total", "Tensors", "Made at"], *by_line], [["Largest", "Made at"], *largest]))
+    by_line = [[formatting.size(sum(made[line])), str(len(made[line])), line] for line in lines]
+    largest = [[formatting.size(size), line] for size, line in tensors[:shown]]
+    total, peak = (formatting.size(x) for x in (sum(size for size, _ in tensors), max_memory_allocated(device)))
+    tables = map(formatting.align, ([["Total", "Tensors", "Made at"], *by_line], [["Largest", "Made at"], *largest]))
     return "\n\n".join([f"tpu:{index_of(device)} holds {total} in {len(tensors)} tensors; its peak is {peak}", *tables])
 
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from torchtpu._frames import between_graphs
+from torchtpu._torch_compat import causes_graph_break, privateuse1_device_type
 from torchtpu.tpu._devices import Device, index_of, init
 
 
@@ -30,16 +30,16 @@ class Event(metaclass=_EventType):
 
 
 def _stream(index: int, stream_id: int) -> Stream:
-    return Stream(stream_id=stream_id, device_index=index, device_type=torch._C._autograd.DeviceType.PrivateUse1.value)
+    return Stream(stream_id=stream_id, device_index=index, device_type=privateuse1_device_type())
 
 
-@between_graphs
+@causes_graph_break
 def current_stream(device: Device = None) -> Stream:
     index = index_of(device)
     return _stream(index, torch.accelerator.current_stream(index).stream_id)
 
 
-@between_graphs
+@causes_graph_break
 def default_stream(device: Device = None) -> Stream:
     return _stream(index_of(device), 0)
 

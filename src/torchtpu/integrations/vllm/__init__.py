@@ -1,7 +1,6 @@
 """A platform plugin for vLLM. It is no patch: vLLM finds it by its entry point."""
 
-import torch
-
+from torchtpu._torch_compat import privateuse1_name
 from torchtpu.integrations import check_version
 
 VERSIONS = ("0.32",)
@@ -9,7 +8,7 @@ VERSIONS = ("0.32",)
 
 def register() -> str | None:
     """A machine whose accelerator is a GPU is left to vLLM."""
-    if torch._C._get_privateuse1_backend_name() != "tpu":
+    if privateuse1_name() != "tpu":
         return None
     check_version("vllm", VERSIONS)
     return f"{__name__}.platform.TpuPlatform"

@@ -6,7 +6,8 @@ import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from torchtpu import _distributed, tpu
+from torchtpu import tpu
+from torchtpu._distributed import process_group
 from torchtpu.integrations.vllm import heads
 
 
@@ -36,7 +37,7 @@ class TpuPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = simple_compile_backend = "tpu"
     dispatch_key = "PrivateUse1"
-    dist_backend = _distributed.NAME
+    dist_backend = process_group.NAME
 
     set_device = staticmethod(tpu.set_device)
     manual_seed_all = staticmethod(tpu.manual_seed_all)

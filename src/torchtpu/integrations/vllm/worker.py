@@ -17,8 +17,10 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from torchtpu import _C, _chipless, _distributed, tpu
+from torchtpu import _C, tpu
+from torchtpu._distributed import process_group
 from torchtpu._kernels import paged
+from torchtpu._targets import aot
 from torchtpu.integrations.vllm import heads
 from torchtpu.integrations.vllm.runner import Runner
 
@@ -39,7 +41,7 @@ class TpuWorker(WorkerBase):
             MessageQueue.wait_until_ready = lambda _: None  # The other ranks are only played.
         with set_current_vllm_config(self.vllm_config):
             method = self.distributed_init_method
-            init_distributed_environment(size, self.rank, method, self.local_rank, _distributed.NAME)
+            init_distributed_environment(size, self.rank, method, self.local_rank, process_group.NAME)
             ensure_model_parallel_initialized(size, 1)
         set_random_seed(self.model_config.seed)
 
@@ -79,7 +81,7 @@ class TpuWorker(WorkerBase):
         if self.cache_config.kv_cache_memory_bytes:
             room = self.cache_config.kv_cache_memory_bytes
         elif _C.targets_tpu():
-            total = _chipless.rehearsed.generation.hbm_bytes if _chipless.rehearsed else tpu.mem_get_info()[1]
+            total = aot.rehearsed.generation.hbm_bytes if aot.rehearsed else tpu.mem_get_info()[1]
             room = int(total * self.cache_config.gpu_memory_utilization) - tpu.memory_allocated()
         else:
             room = max(_CACHE_ON_A_HOST, 2 * real * self.model_config.max_model_len)

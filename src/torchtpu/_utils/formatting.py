@@ -1,4 +1,4 @@
-"""Numbers and rows of words, for a terminal."""
+"""Formats sizes, durations and tables for a terminal."""
 
 
 def size(count: float) -> str:
@@ -11,7 +11,7 @@ def duration(seconds: float) -> str:
 
 
 def printable(cell: str) -> str:
-    """A name from the user's code must not steer the terminal."""
+    """Escapes control characters, which a name from the user's code may hold."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cell)
 
 

@@ -4,7 +4,8 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
-from torchtpu import _C, _frames
+from torchtpu import _C
+from torchtpu._torch_compat import hidden_from_dynamo
 
 Listener = Callable[[_C.Notice], None]
 
@@ -30,13 +31,13 @@ def _update() -> None:
     _C.set_explaining(bool(_listeners) or _is_logged(logging.INFO))
 
 
-def listen() -> None:
+def install() -> None:
     def set_level(level: int | str) -> None:
         logging.Logger.setLevel(_log, level)
         _update()
 
     _log.setLevel = set_level  # type: ignore[method-assign]
-    _C.set_listener(_frames.hidden_from_dynamo(_tell))
+    _C.set_listener(hidden_from_dynamo(_tell))
     _update()
 
 

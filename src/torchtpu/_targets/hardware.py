@@ -14,7 +14,7 @@ class Generation:
     name: str
     kinds: tuple[str, ...]  # What libtpu calls it.
     pci_device: str
-    family: str  # What libtpu calls its topologies.
+    topology_name: str  # What libtpu calls its topologies.
     axes: int  # Of the grid that a slice's chips form.
     cores_per_chip: int  # Google Cloud counts these in a slice's name.
     devices_per_chip: int
@@ -44,7 +44,7 @@ GENERATIONS = (
 
 _CUBE = 64  # Larger three-dimensional slices are made of cubes of this many chips.
 
-_SPELLINGS = {"v5litepod": "v5e", "v5lite": "v5e", "trillium": "v6e", "tpu7x": "v7", "v7x": "v7", "ironwood": "v7"}
+_ALIASES = {"v5litepod": "v5e", "v5lite": "v5e", "trillium": "v6e", "tpu7x": "v7", "v7x": "v7", "ironwood": "v7"}
 
 
 def generation_of(kind: str) -> Generation | None:
@@ -52,7 +52,9 @@ def generation_of(kind: str) -> Generation | None:
 
 
 @dataclass(frozen=True)
-class Target:
+class Slice:
+    """Some chips of one generation that are wired together."""
+
     generation: Generation
     chips: int
 
@@ -98,7 +100,7 @@ class Target:
         return self.shape_chips >= (_CUBE if self.generation.axes == 3 else self.generation.most_chips)
 
 
-def parse_target(name: str, or_else: str = "") -> Target:
+def parse_target(name: str, or_else: str = "") -> Slice:
     """A slice by Google Cloud's name, in which "v5e-8" is 8 chips and "v5p-8" is 4. A bare generation is one chip.
 
     `or_else` is another name that the caller takes, for the error to offer.
@@ -107,7 +109,7 @@ def parse_target(name: str, or_else: str = "") -> Target:
         raise TypeError(f'expected the name of a target, such as "v5e-8", got {name!r}')
     match = re.fullmatch(r"([a-z0-9]+)(?:-([0-9]{1,9}))?", name.strip().lower())
     generations = {generation.name: generation for generation in GENERATIONS}
-    generation = generations.get(_SPELLINGS.get(match[1], match[1])) if match else None
+    generation = generations.get(_ALIASES.get(match[1], match[1])) if match else None
     if not match or not generation:
         known = ", ".join(generations) + (f', or "{or_else}"' if or_else else "")
         raise ValueError(f'expected a target such as "v5e-8", of the generations {known}, got {name!r}')
@@ -118,4 +120,4 @@ def parse_target(name: str, or_else: str = "") -> Target:
         raise ValueError(
             f"expected {sizes} up to {generation.most_chips * cores} after {generation.name}-, got {name!r}"
         )
-    return Target(generation, chips)
+    return Slice(generation, chips)

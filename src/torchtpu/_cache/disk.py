@@ -1,4 +1,4 @@
-"""Where the compilation cache is, and what its entries are good for. The core reads and writes them."""
+"""Where the disk cache is, and which compiler its entries are valid for. The C++ core reads and writes them."""
 
 import contextlib
 import functools
@@ -9,7 +9,8 @@ import platform
 import re
 from pathlib import Path
 
-from torchtpu import _C, _chips, _platform
+from torchtpu import _C
+from torchtpu._targets import hardware, platforms
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.(bin|part)")
 
@@ -27,7 +28,7 @@ def folder() -> Path | None:
 
 @functools.cache
 def _fingerprint(plugin: str) -> str:
-    """The same for the same build on any machine. Its id is near the start; hashing it all would take seconds."""
+    """Identifies a build of a plugin. Its build id is near the start, and hashing the whole file would take seconds."""
     with open(plugin, "rb") as file:
         start = file.read(1 << 16)
         size = file.seek(0, os.SEEK_END)
@@ -44,7 +45,7 @@ def _processor() -> str:
 
 def describe_compiler(plugin: str, kind: str) -> Compiler:
     """All that an executable depends on besides its program and the compile options."""
-    generation = _chips.generation_of(kind)
+    generation = hardware.generation_of(kind)
     return {
         "plugin build": _fingerprint(plugin),
         "device": generation.name if generation else f"{kind} {_processor()}",
@@ -53,37 +54,37 @@ def describe_compiler(plugin: str, kind: str) -> Compiler:
 
 
 def live_compiler() -> Compiler:
-    return describe_compiler(_platform.choose().plugin, _C.device_kind(0))
+    return describe_compiler(platforms.choose().plugin, _C.device_kind(0))
 
 
-def store(place: Path, compiler: Compiler, private: bool) -> _C.Store:
-    return _C.Store(os.fsencode(place), json.dumps(compiler, sort_keys=True), private)
+def open_folder(root: Path, compiler: Compiler, private: bool) -> _C.Store:
+    return _C.Store(os.fsencode(root), json.dumps(compiler, sort_keys=True), private)
 
 
-def open_store() -> _C.Store | None:
-    place = folder()
+def open_default() -> _C.Store | None:
+    root = folder()
     # The CPU plugin divides loops among the cores that it has when it compiles.
     cores = str(len(os.sched_getaffinity(0))) if _C.platform_name() == "cpu" else ""
-    return store(place, live_compiler() | {"cores": cores}, private=True) if place else None
+    return open_folder(root, live_compiler() | {"cores": cores}, private=True) if root else None
 
 
-def entries(place: Path) -> dict[Path, int]:
+def entries(root: Path) -> dict[Path, int]:
     """The size of each of our files. Other processes may be removing them."""
     sizes = {}
-    for path in place.iterdir() if place.is_dir() else ():
+    for path in root.iterdir() if root.is_dir() else ():
         with contextlib.suppress(FileNotFoundError):
             if _ENTRY.fullmatch(path.name):
                 sizes[path] = path.stat().st_size
     return sizes
 
 
-def limit(place: Path) -> int:
+def limit(root: Path) -> int:
     try:
-        return int((place / "limit").read_text())
+        return int((root / "limit").read_text())
     except (OSError, ValueError):
         return _C.DEFAULT_CACHE_LIMIT
 
 
-def set_limit(place: Path, size: int) -> None:
-    place.mkdir(mode=0o700, parents=True, exist_ok=True)
-    (place / "limit").write_text(f"{size}\n")
+def set_limit(root: Path, size: int) -> None:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (root / "limit").write_text(f"{size}\n")

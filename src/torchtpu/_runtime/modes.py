@@ -2,13 +2,15 @@
 
 import contextlib
 import enum
+import sys
 from collections.abc import Iterator
 
-from torchtpu import _C, _environment
+from torchtpu import _C
+from torchtpu._utils import environment
 
 
 class EagerMode(enum.Enum):
-    """Where the stream of ops is cut into programs. Results agree up to rounding."""
+    """Where the stream of ops is cut into segments, each one program. Results agree up to rounding."""
 
     DEFER_AND_FUSE = 0
     DEFER_NEVER = 1
@@ -27,6 +29,10 @@ class Precision(enum.Enum):
     HIGHEST = 2
 
 
+# Checkpoints hold this name, and `torch.load(weights_only=True)` takes a class only if its `__module__` is the same.
+EagerMode.__module__ = Precision.__module__ = "torchtpu._modes"
+sys.modules["torchtpu._modes"] = sys.modules[__name__]
+
 _chosen = False
 
 
@@ -34,10 +40,10 @@ def apply_environment() -> None:
     """Takes the mode from the environment, unless the program has chosen one."""
     if _chosen:
         return
-    if _environment.flag("TORCH_TPU_LAUNCH_BLOCKING", False):
+    if environment.flag("TORCH_TPU_LAUNCH_BLOCKING", False):
         assign(EagerMode.DEBUG)
     else:
-        assign(EagerMode.FUSED if _environment.flag("TORCH_TPU_DEFER_AND_FUSE", True) else EagerMode.STRICT)
+        assign(EagerMode.FUSED if environment.flag("TORCH_TPU_DEFER_AND_FUSE", True) else EagerMode.STRICT)
 
 
 def current() -> EagerMode:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torchtpu import _C, _frames, _startup, _tables
-from torchtpu._inspection import notices
+from torchtpu import _C
+from torchtpu._debug import notices
+from torchtpu._runtime import startup
+from torchtpu._torch_compat import hidden_from_dynamo
+from torchtpu._utils import formatting
 
 _TITLES = {"compile": "Compiles", "read": "Host reads", "fallback": "Fallbacks", "cut": "Cuts"}
 
@@ -73,11 +76,11 @@ class Explanation:
         for event in events:
             groups[event.line, event.reason].append(event.seconds)
         rows = [
-            ["", f"{len(times)}x", *[_tables.duration(sum(times))] * (kind == "compile"), line, reason]
+            ["", f"{len(times)}x", *[formatting.duration(sum(times))] * (kind == "compile"), line, reason]
             for (line, reason), times in sorted(groups.items(), key=lambda group: -len(group[1]))
         ]
         remedies = [f"  Remedy: {remedy}" for remedy in dict.fromkeys(event.remedy for event in events) if remedy]
-        return "\n".join(filter(None, [f"{_TITLES[kind]}: {len(events)}", _tables.align(rows), *remedies]))
+        return "\n".join(filter(None, [f"{_TITLES[kind]}: {len(events)}", formatting.align(rows), *remedies]))
 
     def __str__(self) -> str:
         return "\n".join(map(self._section, _TITLES))
@@ -86,7 +89,7 @@ class Explanation:
 @contextlib.contextmanager
 def explain() -> Iterator[Explanation]:
     """Gives a report of each cut, compile, host read and fallback in the block, with its reason and its line."""
-    _startup.start()
+    startup.start()
     report = Explanation()
     with notices.heard_by(report._notices.append):
         yield report
@@ -97,7 +100,7 @@ def forbid_compiles(after_steps: int = 0) -> Iterator[None]:
     """Raises for any new program in the block, but for those of its first `after_steps` optimizer steps."""
     if not isinstance(after_steps, int) or after_steps < 0:
         raise ValueError(f"forbid_compiles(): expected a number of steps, got {after_steps!r}")
-    _startup.start()
+    startup.start()
     steps = 0
 
     def count(*_arguments: object) -> None:
@@ -109,5 +112,5 @@ def forbid_compiles(after_steps: int = 0) -> Iterator[None]:
         if notice.kind == "compile" and (steps > after_steps or not after_steps):
             raise RuntimeError(f"torch.tpu.forbid_compiles(): a new program, because {notice.text}\n  at {notice.line}")
 
-    with register_optimizer_step_post_hook(_frames.hidden_from_dynamo(count)), notices.heard_by(refuse):
+    with register_optimizer_step_post_hook(hidden_from_dynamo(count)), notices.heard_by(refuse):
         yield

@@ -1,11 +1,10 @@
 """Hints that a size will vary, which spare the engine from learning it."""
 
 import operator
-from typing import Any
 
 import torch
 
-from torchtpu import _C
+from torchtpu import _C, _torch_compat
 
 _LARGEST_BOUND = 1 << 28
 
@@ -22,17 +21,6 @@ def mark_dynamic(tensor: torch.Tensor, dim: int, *, max: int | None = None) -> N
         _C.hint_size(size, max or 0)
 
 
-def _declared_max(size: Any) -> int | None:
-    """What `torch._dynamo.mark_dynamic` was given. The symbol's own range will not do: guards put vast limits there."""
-    for tracked in size.node.shape_env.tracked_fakes or ():
-        for dim, constraint in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", ())):
-            marked = tracked.fake.size(dim)
-            if hasattr(constraint, "vr") and isinstance(marked, torch.SymInt) and marked.node.expr == size.node.expr:
-                return int(constraint.vr.upper) if constraint.vr.upper <= _LARGEST_BOUND else None
-    return None
-
-
 def bounds_of(example: object) -> dict[int, int | None]:
     """The dimensions of a traced tensor that torch.compile takes to vary on their own, and the user's limits."""
-    sizes = enumerate(example.shape if isinstance(example, torch.Tensor) else ())
-    return {dim: _declared_max(n) for dim, n in sizes if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol}
+    return _torch_compat.dynamic_dims(example, _LARGEST_BOUND) if isinstance(example, torch.Tensor) else {}

@@ -3,24 +3,21 @@
 PyTorch starts a momentum buffer as a copy of the gradient. An ordinary update of -0.0 gives the same bits.
 """
 
-import functools
-import importlib
 from typing import Any
 
 import torch
 
+from torchtpu import _torch_compat
+
 
 def install() -> None:
-    module: Any = importlib.import_module("torch.optim.sgd")  # `torch.optim` deletes its attribute of this name.
-    pytorchs_own = module.sgd
+    _torch_compat.patch_sgd(_prepare)
 
-    @functools.wraps(pytorchs_own)
-    def sgd(*lists: Any, **options: Any) -> None:
-        if not torch.compiler.is_compiling() and len(lists) == 3 and _is_undamped(options):
-            _start_buffers(*lists[1:])
-        pytorchs_own(*lists, **options)
 
-    module.sgd = sgd
+def _prepare(lists: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """`lists` are the parameters, the gradients and the momentum buffers."""
+    if len(lists) == 3 and _is_undamped(options):
+        _start_buffers(*lists[1:])
 
 
 def _is_undamped(options: dict[str, Any]) -> bool:
@@ -31,9 +28,9 @@ def _is_undamped(options: dict[str, Any]) -> bool:
 
 
 def _start_buffers(grads: list[torch.Tensor], buffers: list[torch.Tensor | None]) -> None:
-    for place, (grad, buffer) in enumerate(zip(grads, buffers, strict=False)):
+    for i, (grad, buffer) in enumerate(zip(grads, buffers, strict=False)):
         if buffer is None and _is_plain(grad):
-            buffers[place] = torch.full_like(grad, -0.0)
+            buffers[i] = torch.full_like(grad, -0.0)
 
 
 def _is_plain(grad: torch.Tensor) -> bool:

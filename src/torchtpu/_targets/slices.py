@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from torchtpu import _chips
+from torchtpu._targets import hardware
 
 _FIRST_PORT = 8476
 _NO_BARRIER = "--xla_tpu_use_enhanced_launch_barrier=false"
@@ -54,12 +54,12 @@ def _hosts_of_ranks(rank: int, size: int) -> list[str]:
 _stores: list[object] = []
 
 
-def variables(generation: _chips.Generation) -> dict[str, str]:
+def variables(generation: hardware.Generation) -> dict[str, str]:
     """What libtpu must be told before it starts, for one process a device. It waits for the other hosts."""
     size, local_rank = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
     rank = int(os.environ.get("RANK", local_rank))  # Lightning's own launcher does not set it.
     chips, odd = divmod(size, generation.devices_per_chip)
-    target = _chips.Target(generation, max(chips, 1))
+    target = hardware.Slice(generation, max(chips, 1))
     if odd or target.shape_chips != chips:
         raise RuntimeError(f"expected one process for each device of a {generation.name} slice, got {size} processes")
     cores = (generation.devices_per_chip,) * (generation.devices_per_chip > 1)
@@ -82,7 +82,7 @@ def variables(generation: _chips.Generation) -> dict[str, str]:
     }
 
 
-def prepare(generation: _chips.Generation) -> None:
+def prepare(generation: hardware.Generation) -> None:
     """A user who has laid out the processes already is left alone."""
     if local_ranks() and "TPU_PROCESS_ADDRESSES" not in os.environ:
         os.environ.update(variables(generation))

@@ -7,11 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
-from torchtpu import _C, _modes, _startup
+from torchtpu import _C
+from torchtpu._runtime import modes, startup
+from torchtpu._torch_compat import (
+    OpOverload,
+    TorchDispatchMode,
+    base_name,
+    current_autograd_node,
+    last_sequence_number,
+    schema_of,
+    sequence_number,
+    tree_leaves,
+    tree_map,
+)
+from torchtpu._utils.dtypes import is_inexact
 
 _LINES_KEPT = 1 << 16
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 2e-2, 1: 0.25}  # By the bytes of a real number.
@@ -25,10 +35,6 @@ def _is_on_device(x: object) -> bool:
     return isinstance(x, Tensor) and x.device.type == "tpu" and x.layout == torch.strided
 
 
-def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
 def _numbers(x: Tensor) -> Tensor:
     x = x.detach().cpu().resolve_conj()
     return (torch.view_as_real(x) if x.is_complex() else x).double()
@@ -36,8 +42,10 @@ def _numbers(x: Tensor) -> Tensor:
 
 def _outcome(op: OpOverload, args: Any, kwargs: Any, results: Any) -> list[Any]:
     """What an op returns, and then what it has written to."""
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-    return tree_leaves((results, [given.get(argument.name) for argument in op._schema.arguments if argument.is_write]))
+    given = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
+    return tree_leaves(
+        (results, [given.get(argument.name) for argument in schema_of(op).arguments if argument.is_write])
+    )
 
 
 class _Watch(TorchDispatchMode):
@@ -49,11 +57,11 @@ class _Watch(TorchDispatchMode):
         self._forward_lines: dict[int, str] = {}
 
     def _place(self) -> str:
-        if node := torch._C._current_autograd_node():
-            return f"in the backward pass of {self._forward_lines.get(node._sequence_nr(), node.name())}"
+        if node := current_autograd_node():
+            return f"in the backward pass of {self._forward_lines.get(sequence_number(node), node.name())}"
         if len(self._forward_lines) > _LINES_KEPT:
             self._forward_lines.clear()
-        self._forward_lines.setdefault(torch.autograd._get_sequence_nr() - 1, _C.user_line())
+        self._forward_lines.setdefault(last_sequence_number(), _C.user_line())
         return f"at {_C.user_line()}"
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +69,7 @@ class _Watch(TorchDispatchMode):
             return NotImplemented  # The subclass comes back with its plain tensors.
         kwargs, place = kwargs or {}, self._place()
         computes = isinstance(op, OpOverload) and not op.is_view and op.namespace != "c10d"
-        is_defined = computes and "empty" not in op._opname and torch.Tag.inplace_view not in op.tags
+        is_defined = computes and "empty" not in base_name(op) and torch.Tag.inplace_view not in op.tags
         check = self._prepare(op, args, kwargs) if is_defined else None
         results = op(*args, **kwargs)
         if check and (fault := check(_outcome(op, args, kwargs, results))):
@@ -71,14 +79,14 @@ class _Watch(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _watching(prepare: Prepare, error: type[Exception]) -> Iterator[None]:
-    _startup.start()
-    with _modes.set_eager_mode(_modes.EagerMode.DEBUG), _Watch(prepare, error):
+    startup.start()
+    with modes.set_eager_mode(modes.EagerMode.DEBUG), _Watch(prepare, error):
         yield
 
 
 def _has_infinity(x: object) -> bool:
     if isinstance(x, Tensor):
-        return x.layout == torch.strided and not x.is_meta and _is_inexact(x) and bool(_numbers(x).isinf().any())
+        return x.layout == torch.strided and not x.is_meta and is_inexact(x) and bool(_numbers(x).isinf().any())
     return isinstance(x, float) and math.isinf(x)
 
 
@@ -92,7 +100,7 @@ def detect_nonfinite(infinity: bool = True) -> contextlib.AbstractContextManager
         may_be_infinite = not infinity or any(map(_has_infinity, tree_leaves((args, kwargs))))
 
         def check(results: Any) -> str:
-            for result in (x for x in results if _is_on_device(x) and _is_inexact(x)):
+            for result in (x for x in results if _is_on_device(x) and is_inexact(x)):
                 values = _numbers(result)
                 wrong = values.isnan() if may_be_infinite else ~values.isfinite()
                 if wrong.any():
@@ -113,7 +121,7 @@ def _difference(ours: Tensor, theirs: Tensor, tolerance: float | None, rounding:
     if ours.shape != theirs.shape:
         return f"gave the shape {list(ours.shape)}, and the CPU {list(theirs.shape)}"
     a, b, margin = ours.cpu(), theirs, 0.0
-    if _is_inexact(ours):
+    if is_inexact(ours):
         a, b = _numbers(a), _numbers(b)
         share = _TOLERANCES[ours.itemsize // (1 + ours.is_complex())] if tolerance is None else tolerance
         margin = share * _magnitude(b) + rounding / a.numel() ** 0.5 * min(torch.finfo(ours.dtype).eps, _SUMMED_IN)
@@ -145,7 +153,7 @@ def compare_with_cpu(tolerance: float | None = None) -> Iterator[set[str]]:
         if torch.Tag.nondeterministic_seeded not in op.tags and "c10d" not in op.namespace:
             args, kwargs = tree_map(on_cpu, (args, kwargs))
             # A sum that cancels is only as exact as its terms.
-            terms = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_cpu and _is_inexact(x)]
+            terms = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_cpu and is_inexact(x)]
             rounding = max((_magnitude(x) * x.numel() ** 0.5 for x in terms if x.layout == torch.strided), default=0)
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 expected = _outcome(op, args, kwargs, op(*args, **kwargs))
@@ -156,7 +164,7 @@ def compare_with_cpu(tolerance: float | None = None) -> Iterator[set[str]]:
         def check(results: Any) -> str:
             pairs = [(a, b) for a, b in zip(results, expected, strict=False) if _is_on_device(a) and b is not None]
             # Beside values, indices may break ties another way. Buffers that a kernel keeps for itself may be empty.
-            pairs = [pair for pair in pairs if _is_inexact(pair[0])] or pairs
+            pairs = [pair for pair in pairs if is_inexact(pair[0])] or pairs
             faults = (_difference(a, b, tolerance, rounding) for a, b in pairs if a.numel() and b.numel())
             return next(filter(None, faults), "")
 

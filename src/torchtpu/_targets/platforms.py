@@ -6,10 +6,11 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchtpu import _chips, _environment, _slices
+from torchtpu._targets import hardware, slices
+from torchtpu._utils import environment
 
 _GOOGLE = "0x1ae0"
-_CHIPS = {generation.pci_device: generation for generation in _chips.GENERATIONS}
+_CHIPS = {generation.pci_device: generation for generation in hardware.GENERATIONS}
 _MOST_DEVICES = 127
 
 
@@ -27,7 +28,7 @@ _BUS = Path("/sys/bus/pci/devices")
 
 
 @functools.cache
-def _chips_on(bus: Path) -> list[_chips.Generation]:
+def _chips_on(bus: Path) -> list[hardware.Generation]:
     def read(device: Path, name: str) -> str:
         try:
             return (device / name).read_text().strip()
@@ -42,10 +43,10 @@ def count_chips(bus: Path = _BUS) -> int:
     return len(_chips_on(bus))
 
 
-def claim_chips() -> None:
-    """To be called just before the plugin starts."""
+def configure_libtpu_for_rank() -> None:
+    """Under a launcher, gives this process its own chip. To be called just before the plugin starts."""
     if choose().repeats_device:
-        _slices.prepare(_chips_on(_BUS)[0])
+        slices.prepare(_chips_on(_BUS)[0])
 
 
 def _packaged(package: str, library: str) -> str:
@@ -89,13 +90,13 @@ def _tpu() -> Platform:
     if not count_chips():
         return Platform(device_count=1, problem="TORCH_TPU_PLATFORM=tpu, but this machine has no TPU chip")
     problem = "" if libtpu() else "this machine has TPU chips, but libtpu is missing: install torchtpu's extra [tpu]"
-    ranks = _slices.local_ranks()
+    ranks = slices.local_ranks()
     return Platform(libtpu(), device_count=ranks or _visible_chips(), problem=problem, repeats_device=ranks > 0)
 
 
 def _cpu(announcement: str) -> Platform:
-    ranks = _environment.count("LOCAL_WORLD_SIZE", 1, _MOST_DEVICES)
-    count = _environment.count("TORCH_TPU_CPU_DEVICES", ranks, _MOST_DEVICES)
+    ranks = environment.count("LOCAL_WORLD_SIZE", 1, _MOST_DEVICES)
+    count = environment.count("TORCH_TPU_CPU_DEVICES", ranks, _MOST_DEVICES)
     plugin = _packaged("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so")
     problem = "" if plugin else "XLA's CPU plugin is missing: pip install xla-cpu-pjrt==0.0.1"
     return Platform(plugin, {"cpu_device_count": count}, count, problem, announcement)

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from torchtpu import _C, _cache
+from torchtpu import _C
+from torchtpu._cache import disk
 
 FORMAT = 1
 _MANIFEST = "bundle.json"
@@ -18,7 +19,7 @@ _MANIFEST = "bundle.json"
 @dataclass(frozen=True)
 class Manifest:
     format: int
-    compiler: _cache.Compiler
+    compiler: disk.Compiler
     programs: list[str]  # Each has its text in NAME.mlir.
     is_library: bool  # A library of kernels is not expected to have every program.
 
@@ -44,7 +45,7 @@ def read_programs(folder: Path) -> list[str]:
 
 
 def write(
-    folder: Path, texts: Iterable[str], compiler: _cache.Compiler, build: Callable[[str], _C.Binary], is_library: bool
+    folder: Path, texts: Iterable[str], compiler: disk.Compiler, build: Callable[[str], _C.Binary], is_library: bool
 ) -> int:
     """Adds programs to a new bundle, or to one for the same compiler. Gives how many had to be compiled."""
     programs = {_C.program_name(text): text for text in texts}
@@ -56,7 +57,7 @@ def write(
         names.update(earlier.programs)
         is_library = is_library and earlier.is_library
     folder.mkdir(parents=True, exist_ok=True)
-    store = _cache.store(folder, compiler, private=False)
+    store = disk.open_folder(folder, compiler, private=False)
 
     def add(name: str) -> bool:
         (folder / f"{name}.mlir").write_text(programs[name])
@@ -67,22 +68,22 @@ def write(
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         compiled = sum(pool.map(add, programs))
-    draft = folder / f"{_MANIFEST}.{os.getpid()}"
-    draft.write_text(json.dumps(asdict(Manifest(FORMAT, compiler, sorted(names), is_library)), indent=1))
-    draft.replace(folder / _MANIFEST)
+    temporary = folder / f"{_MANIFEST}.{os.getpid()}"
+    temporary.write_text(json.dumps(asdict(Manifest(FORMAT, compiler, sorted(names), is_library)), indent=1))
+    temporary.replace(folder / _MANIFEST)
     return compiled
 
 
-def _difference(theirs: _cache.Compiler, ours: _cache.Compiler) -> str:
+def _difference(theirs: disk.Compiler, ours: disk.Compiler) -> str:
     changed = (name for name in ours if theirs.get(name) != ours[name])
     return "; ".join(f"its {name} is {theirs.get(name)!r}, not {ours[name]!r}" for name in changed)
 
 
-def open_stores() -> tuple[list[_C.Store], bool]:
+def open_named() -> tuple[list[_C.Store], bool]:
     """The usable bundles that TORCH_TPU_BUNDLE names, and whether they are meant to hold every program."""
     stores, is_complete = [], False
     for named in filter(None, os.environ.get("TORCH_TPU_BUNDLE", "").split(os.pathsep)):
-        folder, compiler = Path(os.path.expanduser(named)).absolute(), _cache.live_compiler()
+        folder, compiler = Path(os.path.expanduser(named)).absolute(), disk.live_compiler()
         try:
             manifest = read_manifest(folder)
             if difference := _difference(manifest.compiler, compiler):
@@ -90,6 +91,6 @@ def open_stores() -> tuple[list[_C.Store], bool]:
         except ValueError as reason:
             warnings.warn(f"the bundle {folder} is not used, and programs are compiled afresh: {reason}", stacklevel=2)
             continue
-        stores.append(_cache.store(folder, compiler, private=False))
+        stores.append(disk.open_folder(folder, compiler, private=False))
         is_complete = is_complete or not manifest.is_library
     return stores, is_complete

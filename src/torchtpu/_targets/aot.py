@@ -1,14 +1,15 @@
-"""libtpu's compiler, for chips that are not there."""
+"""Ahead-of-time compilation with libtpu, for a topology that is only described. It needs no chip."""
 
 import functools
 import re
 
-from torchtpu import _C, _cache, _chips, _platform
+from torchtpu import _C
+from torchtpu._targets import hardware, platforms
 
-_FEWEST_CHIPS = 4  # That libtpu describes.
+_FEWEST_CHIPS = 4  # libtpu has no topology for a smaller slice.
 _DEVICES = re.compile(r'\A(.*torchtpu\.devices = ")([\d,]+)')
 
-rehearsed: _chips.Target | None = None  # What kernels are lowered for, during a rehearsal.
+rehearsed: hardware.Slice | None = None  # What kernels are lowered for, during a rehearsal.
 
 
 class MissingCompilerError(RuntimeError):
@@ -20,31 +21,33 @@ class RefusedProgramError(RuntimeError):
 
 
 @functools.cache
-def topology(generation: _chips.Generation, chips: int = _FEWEST_CHIPS) -> _C.Topology:
-    if not _platform.libtpu():
+def topology(generation: hardware.Generation, chips: int = _FEWEST_CHIPS) -> _C.Topology:
+    if not platforms.libtpu():
         raise MissingCompilerError(
             "compiling for a TPU needs libtpu, though no chip: install torchtpu's extra [tpu], "
             'or rehearse for the target "cpu", which gives the memory that the CPU plugin needs'
         )
-    _platform.prepare_libtpu()
+    platforms.prepare_libtpu()
     # A live v4 joins its two cores into one device, and its description does so only if asked.
-    grid = "x".join(map(str, _chips.Target(generation, max(chips, _FEWEST_CHIPS)).shape))
-    return _C.Topology(_platform.libtpu(), f"{generation.family}:{grid}", "megacore" if generation.name == "v4" else "")
+    grid = "x".join(map(str, hardware.Slice(generation, max(chips, _FEWEST_CHIPS)).shape))
+    return _C.Topology(
+        platforms.libtpu(), f"{generation.topology_name}:{grid}", "megacore" if generation.name == "v4" else ""
+    )
 
 
-def placed(target: _chips.Target, program: str) -> str:
-    """A rehearsed program names the ranks that it links. A live one names their devices."""
+def assign_devices(target: hardware.Slice, program: str) -> str:
+    """Replaces the ranks that a rehearsed program lists by the ids of their devices, as a live program has them."""
 
-    def place(listed: re.Match[str]) -> str:
+    def to_devices(listed: re.Match[str]) -> str:
         ranks = [int(rank) for rank in listed[2].split(",")]
         if max(ranks) >= target.devices:
             raise RuntimeError(f"the script uses rank {max(ranks)}, but {target.name} has {target.devices} devices")
         return listed[1] + ",".join(str(target.device_of(rank)) for rank in ranks)
 
-    return _DEVICES.sub(place, program)
+    return _DEVICES.sub(to_devices, program)
 
 
-def compile_for(target: _chips.Target, program: str) -> _C.Binary:
+def compile_for(target: hardware.Slice, program: str) -> _C.Binary:
     """A program without collectives is the same on any slice of its generation."""
     compiler = topology(target.generation, target.chips if _DEVICES.match(program) else _FEWEST_CHIPS)
     try:
@@ -58,7 +61,3 @@ def is_too_large(error: RefusedProgramError) -> bool:
     words = "RESOURCE_EXHAUSTED|out of memory|would exceed memory|exceeds available|not fit in memory"
     lacks_memory = re.search(words, str(error), re.I)
     return bool(lacks_memory) and not re.search(r"\b[vs]mem\b", str(error).partition("\n")[0], re.I)
-
-
-def describe_compiler(generation: _chips.Generation) -> _cache.Compiler:
-    return _cache.describe_compiler(_platform.libtpu(), topology(generation).device_kind())

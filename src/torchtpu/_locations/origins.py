@@ -1,11 +1,8 @@
-"""Where an op came from, as the words that a program's locations carry through the compiler."""
+"""Where an op came from, encoded in the name of a StableHLO location, which survives compilation."""
 
-import sys
 from dataclasses import dataclass
 from functools import cache
 from urllib.parse import quote, unquote
-
-import torch
 
 
 @dataclass(frozen=True)
@@ -15,7 +12,7 @@ class Origin:
     is_backward: bool = False
 
     def encode(self) -> str:
-        """XLA gives meanings to several signs in a name, so users' names are percent-encoded."""
+        """XLA treats several characters in a name as separators, so users' names are percent-encoded."""
         parts = (quote(part, safe="/: <>", errors="replace") for part in (self.line, self.module))
         return "|".join((*parts, "backward" if self.is_backward else "forward"))
 
@@ -27,17 +24,3 @@ def decode(name: str) -> tuple[str, Origin]:
     if len(parts) < 4:
         return "", Origin()
     return parts[0], Origin(unquote(parts[1]), unquote(parts[2]), parts[3].startswith("backward"))
-
-
-def running_modules() -> list[dict[str, object]]:
-    """The local variables of each call of a module on this thread's stack, innermost first.
-
-    No other frame is asked for its variables: Python would keep a copy of them, which keeps tensors alive.
-    """
-    code, calls = torch.nn.Module._call_impl.__code__, []
-    frame = sys._getframe().f_back
-    while frame:
-        if frame.f_code is code:
-            calls.append(frame.f_locals)
-        frame = frame.f_back
-    return calls

@@ -1,0 +1,1 @@
+"""Compiled programs on disk: the disk cache, and precompiled bundles."""

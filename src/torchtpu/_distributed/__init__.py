@@ -1,0 +1,1 @@
+"""Connects torch.distributed to the device."""

@@ -1,0 +1,24 @@
+"""Has torch.optim's Adam and AdamW take a step as one op, where they would take it as foreach ops on the device."""
+
+from typing import Any
+
+from torchtpu import _C, _torch_compat
+
+_HYPERPARAMETERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
+
+
+def install() -> None:
+    _torch_compat.patch_adam(_step_as_one_op)
+
+
+def _step_as_one_op(lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """`lists` are the parameters, the gradients, both moments, AMSGrad's maxima and the step counts."""
+    option = options.get
+    is_foreach = not option("fused") and (option("foreach") or (option("foreach") is None and option("fused") is None))
+    is_scaled = option("grad_scale") is not None or option("found_inf") is not None
+    if not is_foreach or is_scaled or option("capturable") or option("differentiable"):
+        return False
+    if len(lists) != 6 or bool(lists[4]) != option("amsgrad"):
+        return False
+    hyperparameters = tuple(map(option, _HYPERPARAMETERS))
+    return _C.step_adam(lists, hyperparameters, bool(option("decoupled_weight_decay")), bool(option("maximize")))

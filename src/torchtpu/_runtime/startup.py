@@ -1,0 +1,94 @@
+"""Starts the device at its first use: loads the plugin, applies the environment and opens the caches."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchtpu import _C
+from torchtpu._locations import user_code
+from torchtpu._runtime import modes
+from torchtpu._targets import platforms
+from torchtpu._utils import environment
+
+_lock = threading.RLock()
+_started = False
+_on_first_use: list[Callable[[], None]] = []
+
+
+def _choose_platform() -> _C.Platform:
+    platform = platforms.choose()
+    return _C.Platform(
+        platform.plugin, platform.options, platform.device_count, platform.problem, platform.repeats_device
+    )
+
+
+def prepare(on_first_use: Callable[[], None]) -> None:
+    """Runs at import. `on_first_use` installs the parts of the package that lie above this module."""
+    _C.set_platform_chooser(_choose_platform)
+    _on_first_use.append(on_first_use)
+
+
+def has_started() -> bool:
+    return _started
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Defers Ctrl-C to the end of the block, since ops that are half registered cannot be registered again."""
+    handler = signal.getsignal(signal.SIGINT)
+    if _started or threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    deferred: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: deferred.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if deferred:
+            handler(*deferred[0])
+
+
+def start() -> None:
+    global _started
+    with _lock, _uninterrupted():
+        _start_plugin()
+        if _started:
+            return
+        _C.set_fallback_is_error(environment.choice("TORCH_TPU_FALLBACK", ("warn", "error"), "warn") == "error")
+        _C.set_uses_kernels(environment.flag("TORCH_TPU_KERNELS", True))
+        modes.apply_environment()
+        open_caches()
+        _C.install_interpreter(list(user_code.INTERNALS), list(user_code.libraries()))
+        _C.register_lowerings()
+        for install in _on_first_use:
+            install()
+        # Ops are only recorded, so autograd's thread for the device would buy nothing, and waking it takes time.
+        torch.autograd.set_multithreading_enabled(False)
+        _started = True
+        if announcement := platforms.choose().announcement:
+            print(announcement, file=sys.stderr)
+
+
+def open_caches() -> None:
+    from torchtpu._cache import bundles, disk
+
+    _C.set_stores(disk.open_default(), *bundles.open_named())
+
+
+def _start_plugin() -> None:
+    platforms.configure_libtpu_for_rank()
+    # The CPU plugin reads this as it loads, and would otherwise log its options.
+    is_ours = "TF_CPP_MIN_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+    try:
+        _C.start()
+    finally:
+        if is_ours:
+            del os.environ["TF_CPP_MIN_LOG_LEVEL"]
