@@ -13,7 +13,7 @@ from torch import nn
 from torch._higher_order_ops.scan import scan
 from torch.utils.checkpoint import checkpoint
 
-from torchtpu._compile.replay import Core
+from torchtpu._compile.replay import DeviceGraph
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def whole(monkeypatch):
         assert results is not None, "the graph is not one Function"
         return results
 
-    monkeypatch.setattr(Core, "run", run)
+    monkeypatch.setattr(DeviceGraph, "run", run)
 
 
 def check(function, *inputs, **options):

@@ -20,7 +20,7 @@ from torchtpu._targets import aot, hardware
 
 INTERRUPTING = """
     import faulthandler, os, signal, sys, threading, time, torch
-    from torchtpu._decompositions.table import repeat
+    from torchtpu._decompositions.table import fori_loop
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background is born deaf to it.
     faulthandler.dump_traceback_later(60, exit=True)
@@ -61,7 +61,7 @@ def test_ctrl_c_ends_each_wait_for_a_compile_and_the_device_goes_on(tmp_path):
 def test_ctrl_c_ends_a_wait_for_a_program_that_never_ends_and_so_does_an_exit():
     script = """
     x = torch.eye(256).to("tpu")
-    spin = lambda turns: repeat(torch.tensor(turns).to("tpu"), lambda _, y: [y @ y], [x])[0].sum()
+    spin = lambda turns: fori_loop(torch.tensor(turns).to("tpu"), lambda _, y: [y @ y], [x])[0].sum()
     assert spin(2).item() == 256
     interrupt(spin(1 << 60).item)
     print("left", end="")

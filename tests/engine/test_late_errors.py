@@ -553,9 +553,9 @@ def test_so_it_is_in_a_worker(method, statuses, run_workers):
 def test_the_exit_runs_pending_checks_and_no_other_pending_work():
     script = """
         import torch
-        from torchtpu._decompositions.table import repeat
+        from torchtpu._decompositions.table import fori_loop
         x = torch.eye(256).to("tpu")
-        endless = repeat(torch.tensor(1 << 60).to("tpu"), lambda _, y: [y @ y], [x])[0]
+        endless = fori_loop(torch.tensor(1 << 60).to("tpu"), lambda _, y: [y @ y], [x])[0]
         endless[torch.tensor([256]).to("tpu")]
     """
     done = run_python(script, check=False, timeout=300)

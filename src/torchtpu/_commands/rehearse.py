@@ -39,16 +39,16 @@ def _prices(given: list[str], count: int) -> list[float | None]:
     return [prices[i % len(prices)] if prices else None for i in range(count)]
 
 
-def _has_other_programs(observer: Observer, watched: targets.Target, target: targets.Target) -> bool:
+def _has_other_programs(observer: Observer, rehearsed: targets.Target, target: targets.Target) -> bool:
     """Programs differ between the CPU plugin and a TPU, with the number of ranks, and with the chip of a kernel."""
-    if not watched.slice or not target.slice:
-        return watched.slice != target.slice
-    has_other_ranks = bool(observer.worlds) and target.devices != watched.devices
+    if not rehearsed.slice or not target.slice:
+        return rehearsed.slice != target.slice
+    has_other_ranks = bool(observer.worlds) and target.devices != rehearsed.devices
     has_kernels = any("tpu_custom_call" in program.text for program in observer.programs)
-    return has_other_ranks or (has_kernels and target.slice.generation != watched.slice.generation)
+    return has_other_ranks or (has_kernels and target.slice.generation != rehearsed.slice.generation)
 
 
-def _in_another_world(
+def _rehearse_in_subprocess(
     options: argparse.Namespace, target: targets.Target, price: float | None
 ) -> tuple[text.Data, int]:
     """Runs the script again, in a process of its own."""
@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
     reports, has_failed = [], bool(outcome.failure)
     for target, price in zip(chosen, prices, strict=True):
         if _has_other_programs(observer, largest, target):
-            data, status = _in_another_world(options, target, price)
+            data, status = _rehearse_in_subprocess(options, target, price)
             reports.append(data)
             has_failed |= status == 2
             continue

@@ -29,10 +29,10 @@ def run(options: argparse.Namespace) -> int:
         return 0
     startup.start()
     dtypes = {_C.element_name(dtype): dtype for dtype in _DTYPES}
-    spelled = re.findall(r"tensor<((?:\d+x)*)(\w+(?:<\w+>)?)>", signature[1])
-    if unknown := {element for _, element in spelled} - dtypes.keys():
+    types = re.findall(r"tensor<((?:\d+x)*)(\w+(?:<\w+>)?)>", signature[1])
+    if unknown := {element for _, element in types} - dtypes.keys():
         raise ValueError(f"expected arguments of PyTorch's dtypes in {options.program}, got {', '.join(unknown)}")
-    inputs = [(dtypes[element], tuple(map(int, sizes.split("x")[:-1]))) for sizes, element in spelled]
+    inputs = [(dtypes[element], tuple(map(int, sizes.split("x")[:-1]))) for sizes, element in types]
     _C.replay(text, inputs, signature[2].count("tensor<"))
     print("It compiles, and runs on zeros.")
     return 0

@@ -50,8 +50,8 @@ def rehearse(observer: Observer, options: argparse.Namespace, target: hardware.S
     sys.argv = [script, *options.arguments]
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
     folder = os.getcwd()
-    with observing(observer, options.run, target) as kept:
-        outcome = Outcome(kept)
+    with observing(observer, options.run, target) as not_written:
+        outcome = Outcome(not_written)
         try:
             # Its variables are held to the end, so that the last cut sees the tensors that a real run would.
             _variables = runpy.run_path(script, run_name="__main__")

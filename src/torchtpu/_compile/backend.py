@@ -9,7 +9,7 @@ from torch import fx
 
 from torchtpu._compile import stages
 from torchtpu._compile.partition import partition
-from torchtpu._compile.replay import Role
+from torchtpu._compile.replay import Phase
 from torchtpu._runtime import startup
 from torchtpu._torch_compat import aot_autograd, boxed, count_user_outputs, disable_donated_buffers, tree_leaves
 
@@ -21,16 +21,16 @@ def uses_tpu(graph: fx.GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values)
 
 
-def _compile(role: Role, graph: fx.GraphModule, _inputs: object) -> Callable[[list[Any]], Any]:
+def _compile(phase: Phase, graph: fx.GraphModule, _inputs: object) -> Callable[[list[Any]], Any]:
     startup.start()
-    visible = None
-    if role is Role.FORWARD:
-        visible = count_user_outputs()
+    user_outputs = None
+    if phase is Phase.FORWARD:
+        user_outputs = count_user_outputs()
         disable_donated_buffers()  # Our backward pass never overwrites what was saved.
-    forward = stages.build(graph, role, 0 if role is Role.BACKWARD else visible)
+    compiled = stages.build(graph, phase, 0 if phase is Phase.BACKWARD else user_outputs)
 
     def run(arguments: list[Any]) -> Any:
-        results = forward(*arguments)
+        results = compiled(*arguments)
         arguments.clear()
         return results
 
@@ -44,9 +44,9 @@ def tpu(
     if mode not in (None, *_MODES):
         raise ValueError(f"expected the mode to be one of {', '.join(_MODES)}, got {mode!r}")
     return aot_autograd(
-        fw_compiler=partial(_compile, Role.FORWARD),
-        bw_compiler=partial(_compile, Role.BACKWARD),
-        inference_compiler=partial(_compile, Role.INFERENCE),
+        fw_compiler=partial(_compile, Phase.FORWARD),
+        bw_compiler=partial(_compile, Phase.BACKWARD),
+        inference_compiler=partial(_compile, Phase.INFERENCE),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )(graph, inputs)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from torchtpu import _C
-from torchtpu._decompositions.table import at, put_at
+from torchtpu._decompositions.table import dynamic_index, dynamic_update
 from torchtpu._torch_compat import control_flow_ops
 
-Part = Callable[..., Sequence[Any]]
+Subgraph = Callable[..., Sequence[Any]]
 
 
-def _loop(condition: Callable[..., Tensor], body: Part, state: Sequence[Any], fixed: Sequence[Any]) -> list[Tensor]:
+def _loop(condition: Callable[..., Tensor], body: Subgraph, state: Sequence[Any], fixed: Sequence[Any]) -> list[Tensor]:
     """Both functions take the state and then `fixed`, which may hold numbers too."""
     if not all(isinstance(x, Tensor) for x in state):
         _C.forbid_tracing()
@@ -36,7 +36,7 @@ def _loop(condition: Callable[..., Tensor], body: Part, state: Sequence[Any], fi
     return _C.while_loop(lambda values: [condition(*arguments(values)).reshape(())], step, start, True)[:count]
 
 
-def _blank(fake: object) -> Tensor:
+def _zeros_like_fake(fake: object) -> Tensor:
     if not isinstance(fake, Tensor) or not all(isinstance(size, int) for size in fake.shape):
         _C.forbid_tracing()
     assert isinstance(fake, Tensor)
@@ -44,42 +44,44 @@ def _blank(fake: object) -> Tensor:
 
 
 def cond(
-    fakes: list[Any], holds: Tensor | bool, if_true: Part, if_false: Part, operands: Sequence[Any]
+    fakes: list[Any], predicate: Tensor | bool, if_true: Subgraph, if_false: Subgraph, operands: Sequence[Any]
 ) -> Sequence[Any]:
-    """Each branch is a loop of one turn or none."""
-    if not isinstance(holds, Tensor):
-        return (if_true if holds else if_false)(*operands)
-    results, holds = [_blank(fake) for fake in fakes], holds.bool().reshape(())
-    for is_due, branch in ((holds, if_true), (~holds, if_false)):
+    """Each branch is a loop that runs once if it is taken, and otherwise not at all."""
+    if not isinstance(predicate, Tensor):
+        return (if_true if predicate else if_false)(*operands)
+    results, predicate = [_zeros_like_fake(fake) for fake in fakes], predicate.bool().reshape(())
+    for is_taken, branch in ((predicate, if_true), (~predicate, if_false)):
 
-        def once(is_due: Tensor, *rest: Any, branch: Part = branch) -> list[Tensor]:
-            return [~is_due, *branch(*rest[len(fakes) :])]
+        def once(is_taken: Tensor, *rest: Any, branch: Subgraph = branch) -> list[Tensor]:
+            return [~is_taken, *branch(*rest[len(fakes) :])]
 
-        results = _loop(lambda is_due, *_: is_due, once, [is_due, *results], operands)[1:]
+        results = _loop(lambda is_taken, *_: is_taken, once, [is_taken, *results], operands)[1:]
     return results
 
 
 def while_loop(
-    _fakes: list[Any], condition: Callable[..., Tensor], body: Part, state: Sequence[Any], fixed: Sequence[Any]
+    _fakes: list[Any], condition: Callable[..., Tensor], body: Subgraph, state: Sequence[Any], fixed: Sequence[Any]
 ) -> list[Tensor]:
     return _loop(condition, body, state, fixed)
 
 
 def scan(
-    fakes: list[Any], combine: Part, carry: Sequence[Tensor], xs: Sequence[Tensor], fixed: Sequence[Any]
+    fakes: list[Any], combine: Subgraph, carry: Sequence[Tensor], xs: Sequence[Tensor], fixed: Sequence[Any]
 ) -> list[Tensor]:
     if not xs or len(xs[0]) == 0:
         _C.forbid_tracing()
-    stacks, count = [_blank(fake) for fake in fakes[len(carry) :]], len(carry)
+    stacks, count = [_zeros_like_fake(fake) for fake in fakes[len(carry) :]], len(carry)
 
-    def step(turn: Tensor, *rest: Any) -> list[Tensor]:
-        rows = [at(x, 0, turn) for x in rest[len(fakes) : len(fakes) + len(xs)]]
+    def step(i: Tensor, *rest: Any) -> list[Tensor]:
+        rows = [dynamic_index(x, 0, i) for x in rest[len(fakes) : len(fakes) + len(xs)]]
         results = combine(*rest[:count], *rows, *rest[len(fakes) + len(xs) :])
-        filled = (put_at(stack, 0, turn, y) for stack, y in zip(rest[count : len(fakes)], results[count:], strict=True))
-        return [turn + 1, *results[:count], *filled]
+        filled = (
+            dynamic_update(stack, 0, i, y) for stack, y in zip(rest[count : len(fakes)], results[count:], strict=True)
+        )
+        return [i + 1, *results[:count], *filled]
 
-    turn = xs[0].new_zeros((), dtype=torch.long)
-    return _loop(lambda turn, *_: turn < len(xs[0]), step, [turn, *carry, *stacks], [*xs, *fixed])[1:]
+    i = xs[0].new_zeros((), dtype=torch.long)
+    return _loop(lambda i, *_: i < len(xs[0]), step, [i, *carry, *stacks], [*xs, *fixed])[1:]
 
 
 LOWERINGS: dict[object, Callable[..., Sequence[Any]]] = dict(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from torchtpu._compile.replay import Core, Role
+from torchtpu._compile.replay import DeviceGraph, Phase
 from torchtpu._runtime import startup
 from torchtpu._torch_compat import flatten_export_arguments, tree_leaves, tree_map_only
 
@@ -63,7 +63,7 @@ def export_stablehlo(program: ExportedProgram, *args: Any, **kwargs: Any) -> Sta
             value = torch.empty(value.shape, dtype=value.dtype, device="tpu")
         arguments.append(value)
 
-    graph = Core(_on_tpu(program), Role.INFERENCE).graph
+    graph = DeviceGraph(_on_tpu(program), Phase.INFERENCE).graph
     # Constants among the inputs are in the graph already.
     text = graph and graph.stablehlo([x if isinstance(x, Tensor | int | float) else 0 for x in arguments])
     if not text:

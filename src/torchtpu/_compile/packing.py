@@ -11,26 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchtpu._compile.replay import is_repeatable
+from torchtpu._compile.replay import is_traceable
 from torchtpu._compile.stages import mutates, results_of, views_down_to_base
 from torchtpu._torch_compat import META_OUTPUT_DESCRIPTIONS, META_SKIPS_VERSION_CHECK, must_recompute
 
 aten = torch.ops.aten
 
-_MOST_BYTES = 64 << 10  # If a cut does part the passes, each is copied twice.
+_MOST_BYTES = 64 << 10  # If the two passes end up in separate programs, each packed tensor is copied twice.
 _FEWEST = 4
 
 
-def pack_saved(forward: fx.GraphModule, backward: fx.GraphModule, visible: int) -> None:
-    """The outputs of `forward` after the first `visible` are inputs of `backward`, by the same names."""
+def pack_saved(forward: fx.GraphModule, backward: fx.GraphModule, user_outputs: int) -> None:
+    """The outputs of `forward` after the first `user_outputs` are inputs of `backward`, by the same names."""
     parts = [part for module in (forward, backward) for part in module.modules() if isinstance(part, fx.GraphModule)]
-    # The barrier before a recomputation would take the slices for gradients. Op by op, they would cost what they save.
-    if any(must_recompute(node) or not is_repeatable(node) for part in parts for node in part.graph.nodes):
+    # With checkpointing, the barrier before a recomputation would mistake the unpacked slices for gradients.
+    # In a graph that runs op by op, packing would cost as much as it saves.
+    if any(must_recompute(node) or not is_traceable(node) for part in parts for node in part.graph.nodes):
         return
     results = results_of(forward.graph)
-    seen = {views_down_to_base(node)[-1] for node in results[:visible] if isinstance(node, fx.Node)}
+    seen = {views_down_to_base(node)[-1] for node in results[:user_outputs] if isinstance(node, fx.Node)}
     groups = defaultdict(list)
-    for node in results[visible:]:
+    for node in results[user_outputs:]:
         if node not in seen and _is_small_activation(node):
             groups[node.meta["val"].device, node.meta["val"].dtype].append(node)
     for group in groups.values():
@@ -44,7 +45,7 @@ def _is_small_activation(node: fx.Node) -> bool:
     value = node.meta.get("val")
     if node.op != "call_function" or mutates(node) or views_down_to_base(node)[-1] is not node:
         return False
-    # What an op gives beside its result is the device's own affair, and need not be what the fake tensor says.
+    # An op's auxiliary outputs, such as a workspace, may have another shape here than its fake kernel says.
     if node.target is operator.getitem and node.args[1] != 0:
         return False
     if not isinstance(value, Tensor) or value.device.type != "tpu" or value.layout != torch.strided:

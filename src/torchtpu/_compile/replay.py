@@ -18,8 +18,8 @@ from torchtpu._torch_compat import HigherOrderOperator, OpOverload, must_recompu
 aten = torch.ops.aten
 
 
-class Role(enum.Enum):
-    """The values are those of the core's phases."""
+class Phase(enum.Enum):
+    """Which of AOTAutograd's graphs this is. The values are those of the C++ core."""
 
     INFERENCE = 0
     FORWARD = 1
@@ -43,8 +43,8 @@ def _module_of(node: fx.Node) -> str:
     return ".".join(word for word in re.findall(r"\w+", list(stack.values())[-1][0])[2:] if word != "_modules")
 
 
-def is_repeatable(node: fx.Node) -> bool:
-    """A user's op may do anything in Python, which a trace would do only once."""
+def is_traceable(node: fx.Node) -> bool:
+    """A user's custom op may have side effects in Python, which a trace would run only once."""
     if isinstance(node.target, HigherOrderOperator):
         return node.target in control_flow.LOWERINGS or node.target.name().startswith("flex_attention")
     if isinstance(node.target, OpOverload):
@@ -53,18 +53,18 @@ def is_repeatable(node: fx.Node) -> bool:
     return True
 
 
-class _Tracer(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, role: Role) -> None:
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, phase: Phase) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self._role = role
+        self._phase = phase
 
     def run_node(self, node: fx.Node) -> Any:
         if node.op != "call_function":
             return super().run_node(node)
-        is_backward, line = self._role is Role.BACKWARD, _line_of(node)
-        phase = _RECOMPUTE if is_backward and must_recompute(node) else self._role.value
-        _C.describe_next_ops(line, Origin(line, _module_of(node), is_backward).encode(), phase)
+        is_backward, line = self._phase is Phase.BACKWARD, _line_of(node)
+        phase_number = _RECOMPUTE if is_backward and must_recompute(node) else self._phase.value
+        _C.describe_next_ops(line, Origin(line, _module_of(node), is_backward).encode(), phase_number)
         try:
             if lower := control_flow.LOWERINGS.get(node.target):
                 return lower(tree_leaves(node.meta.get("val")), *self.fetch_args_kwargs_from_env(node)[0])
@@ -75,12 +75,15 @@ class _Tracer(fx.Interpreter):
             raise
 
 
-class Core:
-    def __init__(self, module: fx.GraphModule, role: Role, may_trace: bool = True) -> None:
+class DeviceGraph:
+    """The part of a compiled graph that runs on the device. `graph` is None if it has to run op by op."""
+
+    def __init__(self, module: fx.GraphModule, phase: Phase, may_trace: bool = True) -> None:
         parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
         for part in parts:
             for node in part.graph.nodes:
-                # The graph is functional, and our strides need not be those that the view was traced on.
+                # Our strides may differ from the fake tensor's, so a view could fail. In a functional graph a
+                # reshape means the same.
                 if node.target in (aten.view.default, aten._unsafe_view.default):
                     node.target = aten.reshape.default
             part.recompile()
@@ -88,17 +91,17 @@ class Core:
         devices = {x.device for x in given if isinstance(x, Tensor) and (x.dim() or not x.is_cpu)}
         is_on_one_device = len(devices) <= 1 and all(device.type == "tpu" for device in devices)
         is_dense = all(x.layout == torch.strided for x in given if isinstance(x, Tensor))
-        can_repeat = all(is_repeatable(node) for part in parts for node in part.graph.nodes)
+        all_traceable = all(is_traceable(node) for part in parts for node in part.graph.nodes)
 
         def replay(arguments: list[Any]) -> list[Any]:
-            return _Tracer(module, role).run(*arguments)
+            return _Interpreter(module, phase).run(*arguments)
 
-        varying = enumerate(map(padding.bounds_of, given)) if role is not Role.BACKWARD else ()
+        varying = enumerate(map(padding.bounds_of, given)) if phase is not Phase.BACKWARD else ()
         self._varying = [(place, dim, bound) for place, bounds in varying for dim, bound in bounds.items()]
         self._op_by_op = module.forward
-        self.graph = _C.Graph(replay) if may_trace and is_on_one_device and is_dense and can_repeat else None
+        self.graph = _C.Graph(replay) if may_trace and is_on_one_device and is_dense and all_traceable else None
         if self.graph:
-            self.graph.is_forward = role is Role.FORWARD
+            self.graph.is_forward = phase is Phase.FORWARD
 
     def run(self, arguments: list[Any]) -> list[Any]:
         for place, dim, bound in self._varying:

@@ -1,4 +1,8 @@
-"""Divides an ATen graph into what the host does at each call, and the core that becomes one Function."""
+"""Splits an ATen graph into three stages.
+
+The prologue runs on the host at each call, and does the work on CPU tensors. The device graph becomes one Function.
+The epilogue makes the outputs that must be views, and updates the CPU tensors that the graph mutates.
+"""
 
 import operator
 from collections import Counter
@@ -8,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 
-from torchtpu._compile.replay import Core, Role
+from torchtpu._compile.replay import DeviceGraph, Phase
 from torchtpu._torch_compat import OpOverload, optimization_hint, schema_of, tree_leaves
 
 aten = torch.ops.aten
@@ -54,7 +58,7 @@ def _with_ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def _host_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """Those that run before the core. Arithmetic on CPU scalars is left to the core, which takes them as data."""
+    """Those that the host runs. Arithmetic on CPU scalars stays in the device graph: they are its scalar arguments."""
     on_cpu: set[fx.Node] = set()
     needed = []
     for node in graph.nodes:
@@ -99,9 +103,9 @@ def results_of(graph: fx.Graph) -> list[Any]:
     return list(returned)
 
 
-def _aliasing_outputs(graph: fx.Graph, visible: int | None) -> list[fx.Node]:
+def _aliasing_outputs(graph: fx.Graph, user_outputs: int | None) -> list[fx.Node]:
     """Those that must share a storage with an input or with each other, which a Function's results never do."""
-    outputs = [node for node in results_of(graph)[:visible] if isinstance(node, fx.Node)]
+    outputs = [node for node in results_of(graph)[:user_outputs] if isinstance(node, fx.Node)]
     bases = Counter(views_down_to_base(node)[-1] for node in set(outputs))
     shared = {base for base, count in bases.items() if count > 1 or base.op != "call_function" or mutates(base)}
     return [node for node in outputs if _is_view(node) and views_down_to_base(node)[-1] in shared]
@@ -120,73 +124,79 @@ def _extract(
     return fx.GraphModule(module, graph)
 
 
-def build(module: fx.GraphModule, role: Role, visible: int | None) -> Callable[..., Any]:
-    """A function that does what `module` does. Its first `visible` outputs keep their aliasing."""
-    module = _extract(module, *_whole(module.graph))
+def build(module: fx.GraphModule, phase: Phase, user_outputs: int | None) -> Callable[..., Any]:
+    """A function that does what `module` does. Its first `user_outputs` outputs keep their aliasing."""
+    module = _extract(module, *_all_parts(module.graph))
     graph = module.graph
     strided = [node.all_input_nodes[0] for node in graph.nodes if "as_strided" in op_name(node)]
-    for base in {views_down_to_base(node)[-1] for node in (*strided, *_aliasing_outputs(graph, visible))}:
+    for base in {views_down_to_base(node)[-1] for node in (*strided, *_aliasing_outputs(graph, user_outputs))}:
         _keep_traced_layout(base)
 
     host = _host_nodes(graph)
-    # The core reads its CPU arguments when it is called, so their updates come after it.
-    tail = {view for node in _aliasing_outputs(graph, visible) for view in views_down_to_base(node)[:-1]} - host
+    # The device graph reads its CPU arguments when it is called, so their updates come after it.
+    aliasing = _aliasing_outputs(graph, user_outputs)
+    epilogue = {view for node in aliasing for view in views_down_to_base(node)[:-1]} - host
     for node in graph.nodes:
-        if node.op == "output" or (node in host and (mutates(node) or not tail.isdisjoint(node.all_input_nodes))):
-            tail.add(node)
-    outputs = list(dict.fromkeys(x for node in graph.nodes if node in tail for x in node.all_input_nodes))
-    outputs = [node for node in outputs if node not in host and node not in tail]
-    inside = _with_ancestors(node for node in graph.nodes if node not in host and node not in tail) - host
+        if node.op == "output" or (node in host and (mutates(node) or not epilogue.isdisjoint(node.all_input_nodes))):
+            epilogue.add(node)
+    outputs = list(dict.fromkeys(x for node in graph.nodes if node in epilogue for x in node.all_input_nodes))
+    outputs = [node for node in outputs if node not in host and node not in epilogue]
+    inside = _with_ancestors(node for node in graph.nodes if node not in host and node not in epilogue) - host
     nodes = [node for node in graph.nodes if node in inside]
     inputs = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source in host))
     reads_input_strides = any(views_down_to_base(node)[-1] in host for node in strided)
-    core = Core(_extract(module, nodes, inputs, outputs), role, may_trace=not reads_input_strides)
+    device_graph = DeviceGraph(_extract(module, nodes, inputs, outputs), phase, may_trace=not reads_input_strides)
 
-    def call_core(arguments: list[Any]) -> list[Any]:
-        return core.run(arguments)
+    def call_device_graph(arguments: list[Any]) -> list[Any]:
+        return device_graph.run(arguments)
 
     outer = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
-        if node in host and (node not in tail or node in inputs):
+        if node in host and (node not in epilogue or node in inputs):
             copies[node] = outer.node_copy(node, copies.__getitem__)
-    results = outer.call_function(call_core, ([copies[node] for node in inputs],))
+    results = outer.call_function(call_device_graph, ([copies[node] for node in inputs],))
     for i, node in enumerate(outputs):
         copies[node] = outer.call_function(operator.getitem, (results, i))
     for node in graph.nodes:
-        if node in tail and node not in copies:
+        if node in epilogue and node not in copies:
             copies[node] = outer.node_copy(node, copies.__getitem__)
-    _count_in_place(outer, results)
+    _increment_steps_in_place(outer, results)
     return fx.GraphModule(module, outer).forward
 
 
-def _increase(counts: list[Tensor], amount: int) -> list[Tensor]:
+def _increment(counts: list[Tensor], amount: int) -> list[Tensor]:
     # Given a number, PyTorch would wrap it in a tensor and convert that for each count.
     torch._foreach_add_(counts, torch.tensor(amount, dtype=counts[0].dtype, device="cpu"), alpha=1)
     return counts
 
 
-def _store_of(total: fx.Node, count: fx.Node, core: fx.Node) -> fx.Node | None:
-    """The copy of `total` into `count`, if nothing could tell that from their being one tensor."""
-    stores = [user for user in total.users if user is not core]
-    if len(stores) != 1 or stores[0].target is not aten.copy_.default or stores[0].args != (count, total):
+def _write_back_of(total: fx.Node, count: fx.Node, device_graph: fx.Node) -> fx.Node | None:
+    """The node that copies `total` back into `count`, if an update in place would be equivalent."""
+    copies = [user for user in total.users if user is not device_graph]
+    if len(copies) != 1 or copies[0].target is not aten.copy_.default or copies[0].args != (count, total):
         return None
     is_plain = count.op == "placeholder" and tensors_of(count)[0].dtype == torch.float32
-    return stores[0] if is_plain and len(count.users) == 2 and not stores[0].users else None
+    return copies[0] if is_plain and len(count.users) == 2 and not copies[0].users else None
 
 
-def _count_in_place(graph: fx.Graph, core: fx.Node) -> None:
-    """An optimizer counts steps on the CPU for each parameter, and adding and storing apart takes ten microseconds."""
+def _increment_steps_in_place(graph: fx.Graph, device_graph: fx.Node) -> None:
+    """Turns an optimizer's `step = step + 1` on the CPU, and the copy back, into one foreach op in place.
+
+    As separate ops they take ten microseconds for each parameter.
+    """
     for node in graph.find_nodes(op="call_function", target=aten._foreach_add.Scalar):
         counts, amount = cast(tuple[list[fx.Node], Any], node.args)
         totals = [user for user in node.users if user.target is operator.getitem]
-        stores = [store for total in totals if (store := _store_of(total, counts[cast(int, total.args[1])], core))]
-        if type(amount) is int and len(stores) == len(node.users) == len(set(counts)) == len(counts):
-            node.target = _increase
-            for store in stores:
-                graph.erase_node(store)
+        copies = [
+            copy for total in totals if (copy := _write_back_of(total, counts[cast(int, total.args[1])], device_graph))
+        ]
+        if type(amount) is int and len(copies) == len(node.users) == len(set(counts)) == len(counts):
+            node.target = _increment
+            for copy in copies:
+                graph.erase_node(copy)
 
 
-def _whole(graph: fx.Graph) -> tuple[list[fx.Node], list[fx.Node], Any]:
+def _all_parts(graph: fx.Graph) -> tuple[list[fx.Node], list[fx.Node], Any]:
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     return nodes, list(graph.find_nodes(op="placeholder")), results_of(graph)

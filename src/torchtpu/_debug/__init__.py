@@ -1,1 +1,1 @@
-"""Why a run is slow, big or wrong, down to a line of the user's code."""
+"""Tools that tell why a run is slow or wrong, down to a line of the user's code."""

@@ -91,7 +91,7 @@ def explain() -> Iterator[Explanation]:
     """Gives a report of each cut, compile, host read and fallback in the block, with its reason and its line."""
     startup.start()
     report = Explanation()
-    with notices.heard_by(report._notices.append):
+    with notices.subscribed(report._notices.append):
         yield report
 
 
@@ -112,5 +112,5 @@ def forbid_compiles(after_steps: int = 0) -> Iterator[None]:
         if notice.kind == "compile" and (steps > after_steps or not after_steps):
             raise RuntimeError(f"torch.tpu.forbid_compiles(): a new program, because {notice.text}\n  at {notice.line}")
 
-    with register_optimizer_step_post_hook(hidden_from_dynamo(count)), notices.heard_by(refuse):
+    with register_optimizer_step_post_hook(hidden_from_dynamo(count)), notices.subscribed(refuse):
         yield

@@ -15,11 +15,11 @@ _LEVELS = {"compile": logging.INFO, "fallback": logging.INFO, "cut": logging.DEB
 
 
 def _is_logged(level: int) -> bool:
-    """Only a level of its own counts, or a script that logs at INFO would get a line for every compile."""
+    """Only a level set on our logger counts, or a script that logs at INFO would get a line for every compile."""
     return logging.NOTSET < _log.level <= level
 
 
-def _tell(notice: _C.Notice) -> None:
+def _publish(notice: _C.Notice) -> None:
     if _is_logged(level := _LEVELS[notice.kind]):
         took = f" ({notice.seconds():.2f} s)" if notice.kind == "compile" else ""
         _log.log(level, "%s at %s%s: %s", notice.kind, notice.line, took, notice.text)
@@ -37,13 +37,13 @@ def install() -> None:
         _update()
 
     _log.setLevel = set_level  # type: ignore[method-assign]
-    _C.set_listener(hidden_from_dynamo(_tell))
+    _C.set_listener(hidden_from_dynamo(_publish))
     _update()
 
 
 @contextlib.contextmanager
-def heard_by(listener: Listener) -> Iterator[None]:
-    """It moves no cut: at either end it only launches a step that has ended already."""
+def subscribed(listener: Listener) -> Iterator[None]:
+    """Calls `listener` for the block's notices. Its flushes launch only finished steps, so they change no segment."""
     _C.flush_if_due()
     _listeners.append(listener)
     _update()

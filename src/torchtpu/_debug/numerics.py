@@ -25,7 +25,7 @@ from torchtpu._utils.dtypes import is_inexact
 
 _LINES_KEPT = 1 << 16
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 2e-2, 1: 0.25}  # By the bytes of a real number.
-_SUMMED_IN = torch.finfo(torch.float32).eps
+_ACCUMULATOR_EPS = torch.finfo(torch.float32).eps
 
 Check = Callable[[Any], str]  # Takes an op's results, and says what is wrong with them.
 Prepare = Callable[[OpOverload, Any, Any], Check | None]  # Runs before the op, which may write to its arguments.
@@ -35,12 +35,12 @@ def _is_on_device(x: object) -> bool:
     return isinstance(x, Tensor) and x.device.type == "tpu" and x.layout == torch.strided
 
 
-def _numbers(x: Tensor) -> Tensor:
+def _as_doubles(x: Tensor) -> Tensor:
     x = x.detach().cpu().resolve_conj()
     return (torch.view_as_real(x) if x.is_complex() else x).double()
 
 
-def _outcome(op: OpOverload, args: Any, kwargs: Any, results: Any) -> list[Any]:
+def _outputs(op: OpOverload, args: Any, kwargs: Any, results: Any) -> list[Any]:
     """What an op returns, and then what it has written to."""
     given = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
     return tree_leaves(
@@ -48,7 +48,7 @@ def _outcome(op: OpOverload, args: Any, kwargs: Any, results: Any) -> list[Any]:
     )
 
 
-class _Watch(TorchDispatchMode):
+class _CheckingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, prepare: Prepare, error: type[Exception]) -> None:
@@ -56,7 +56,7 @@ class _Watch(TorchDispatchMode):
         self._prepare, self._error = prepare, error
         self._forward_lines: dict[int, str] = {}
 
-    def _place(self) -> str:
+    def _location(self) -> str:
         if node := current_autograd_node():
             return f"in the backward pass of {self._forward_lines.get(sequence_number(node), node.name())}"
         if len(self._forward_lines) > _LINES_KEPT:
@@ -67,26 +67,26 @@ class _Watch(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass comes back with its plain tensors.
-        kwargs, place = kwargs or {}, self._place()
+        kwargs, place = kwargs or {}, self._location()
         computes = isinstance(op, OpOverload) and not op.is_view and op.namespace != "c10d"
         is_defined = computes and "empty" not in base_name(op) and torch.Tag.inplace_view not in op.tags
         check = self._prepare(op, args, kwargs) if is_defined else None
         results = op(*args, **kwargs)
-        if check and (fault := check(_outcome(op, args, kwargs, results))):
+        if check and (fault := check(_outputs(op, args, kwargs, results))):
             raise self._error(f"{op} {fault}\n  {place}")
         return results
 
 
 @contextlib.contextmanager
-def _watching(prepare: Prepare, error: type[Exception]) -> Iterator[None]:
+def _checking(prepare: Prepare, error: type[Exception]) -> Iterator[None]:
     startup.start()
-    with modes.set_eager_mode(modes.EagerMode.DEBUG), _Watch(prepare, error):
+    with modes.set_eager_mode(modes.EagerMode.DEBUG), _CheckingMode(prepare, error):
         yield
 
 
 def _has_infinity(x: object) -> bool:
     if isinstance(x, Tensor):
-        return x.layout == torch.strided and not x.is_meta and is_inexact(x) and bool(_numbers(x).isinf().any())
+        return x.layout == torch.strided and not x.is_meta and is_inexact(x) and bool(_as_doubles(x).isinf().any())
     return isinstance(x, float) and math.isinf(x)
 
 
@@ -101,7 +101,7 @@ def detect_nonfinite(infinity: bool = True) -> contextlib.AbstractContextManager
 
         def check(results: Any) -> str:
             for result in (x for x in results if _is_on_device(x) and is_inexact(x)):
-                values = _numbers(result)
+                values = _as_doubles(result)
                 wrong = values.isnan() if may_be_infinite else ~values.isfinite()
                 if wrong.any():
                     counts = f"{int(wrong.sum())} of {wrong.numel()} elements"
@@ -110,11 +110,11 @@ def detect_nonfinite(infinity: bool = True) -> contextlib.AbstractContextManager
 
         return check
 
-    return _watching(prepare, FloatingPointError)
+    return _checking(prepare, FloatingPointError)
 
 
 def _magnitude(x: Tensor) -> float:
-    return _numbers(x).nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
+    return _as_doubles(x).nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
 
 
 def _difference(ours: Tensor, theirs: Tensor, tolerance: float | None, rounding: float) -> str:
@@ -122,9 +122,11 @@ def _difference(ours: Tensor, theirs: Tensor, tolerance: float | None, rounding:
         return f"gave the shape {list(ours.shape)}, and the CPU {list(theirs.shape)}"
     a, b, margin = ours.cpu(), theirs, 0.0
     if is_inexact(ours):
-        a, b = _numbers(a), _numbers(b)
+        a, b = _as_doubles(a), _as_doubles(b)
         share = _TOLERANCES[ours.itemsize // (1 + ours.is_complex())] if tolerance is None else tolerance
-        margin = share * _magnitude(b) + rounding / a.numel() ** 0.5 * min(torch.finfo(ours.dtype).eps, _SUMMED_IN)
+        margin = share * _magnitude(b) + rounding / a.numel() ** 0.5 * min(
+            torch.finfo(ours.dtype).eps, _ACCUMULATOR_EPS
+        )
     wrong = ~torch.isclose(a, b, 0, margin, equal_nan=True) if margin else (a != b) & ~(a.isnan() & b.isnan())
     if not wrong.any():
         return ""
@@ -139,7 +141,7 @@ def compare_with_cpu(tolerance: float | None = None) -> Iterator[set[str]]:
     `tolerance` is a share of a result's largest magnitude; the default suits its dtype. The set that it gives fills
     with the ops that could not be compared: random ones, and those that the CPU lacks.
     """
-    passed_over: set[str] = set()
+    skipped: set[str] = set()
 
     def on_cpu(x: Any) -> Any:
         if isinstance(x, torch.device):
@@ -156,9 +158,9 @@ def compare_with_cpu(tolerance: float | None = None) -> Iterator[set[str]]:
             terms = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.is_cpu and is_inexact(x)]
             rounding = max((_magnitude(x) * x.numel() ** 0.5 for x in terms if x.layout == torch.strided), default=0)
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
-                expected = _outcome(op, args, kwargs, op(*args, **kwargs))
+                expected = _outputs(op, args, kwargs, op(*args, **kwargs))
         if expected is None:
-            passed_over.add(str(op))
+            skipped.add(str(op))
             return None
 
         def check(results: Any) -> str:
@@ -170,5 +172,5 @@ def compare_with_cpu(tolerance: float | None = None) -> Iterator[set[str]]:
 
         return check
 
-    with _watching(prepare, AssertionError):
-        yield passed_over
+    with _checking(prepare, AssertionError):
+        yield skipped

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, positions
+from torchtpu._decompositions.table import aten, decomposes, expect, iota
 
 
 def _distances(a: Tensor, b: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], p, dim=-1)
 
 
-def _pulled(grad: Tensor, a: Tensor, b: Tensor, p: float, distance: Tensor) -> Tensor:
-    """The gradient of `a`. Unlike in a norm, each of several greatest differences gets all of it."""
+def _distances_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distance: Tensor) -> Tensor:
+    """The gradient of `a`. For p = inf, each of several tied maxima gets the whole gradient, where a norm splits it."""
     difference, distance = a[..., :, None, :] - b[..., None, :, :], distance[..., None]
     if p == 1:
         slope = torch.where(difference.isnan(), difference, difference.sign())
@@ -43,7 +43,7 @@ def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distance: Tenso
     a = a.expand(*grad.shape[:-2], *a.shape[-2:])
     if p == 0 or a.numel() == 0:
         return a.new_zeros(a.shape)
-    return _pulled(grad, a, b, p, distance)
+    return _distances_backward(grad, a, b, p, distance)
 
 
 @decomposes(aten._pdist_forward.default)
@@ -58,8 +58,8 @@ def pdist_backward(grad: Tensor, x: Tensor, p: float, distance: Tensor) -> Tenso
     if p == 0 or x.numel() == 0 or len(x) == 1:
         return torch.zeros_like(x)
     # Each point against every other: row i lists them without i itself.
-    rows, others = positions(len(x), x)[:, None], positions(len(x) - 1, x)
+    rows, others = iota(len(x), x)[:, None], iota(len(x) - 1, x)
     others = others + (others >= rows)
     first, second = torch.minimum(rows, others), torch.maximum(rows, others)
     pair = (first * (2 * len(x) - first - 3) >> 1) + second - 1
-    return _pulled(grad[pair][:, None], x[:, None], x[others], p, distance[pair][:, None])[:, 0]
+    return _distances_backward(grad[pair][:, None], x[:, None], x[others], p, distance[pair][:, None])[:, 0]

@@ -1,11 +1,11 @@
-"""Samplers. One that rejects draws a fixed number of candidates at once, and keeps the first that it accepts."""
+"""Samplers. A rejection sampler draws a fixed number of candidates at once, and keeps the first that it accepts."""
 
 import math
 
 import torch
 from torch import Generator, Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, positions, wide
+from torchtpu._decompositions.table import aten, decomposes, expect, iota, upcast
 
 # Each sampler accepts over 70% of its candidates, so all of them fail less than once in 10^12 draws.
 _CANDIDATES = 24
@@ -32,7 +32,7 @@ def multinomial(weights: Tensor, count: int, replacement: bool, *, generator: Ge
     expect(weights.is_floating_point(), f"multinomial(): expected a floating-point tensor, got {weights.dtype}")
     most = math.inf if replacement and weights.size(-1) > 0 else weights.size(-1)
     expect(0 < count <= most, f"multinomial(): cannot draw {count} samples from {weights.size(-1)} categories")
-    weights = wide(weights)
+    weights = upcast(weights)
     is_valid = (weights.isfinite() & (weights >= 0)).all() & (weights.sum(-1) > 0).all()
     torch._assert_async(is_valid, "expected finite probabilities, none negative, with a positive sum")
     if count == 1 or not replacement:
@@ -56,19 +56,19 @@ def _log_gamma(shape: Tensor, generator: Generator | None) -> Tensor:
 @decomposes(aten._standard_gamma.default)
 def standard_gamma(shape: Tensor, generator: Generator | None) -> Tensor:
     _expect_float("_standard_gamma", shape)
-    return _log_gamma(wide(shape), generator).exp().clamp(min=torch.finfo(shape.dtype).tiny).to(shape.dtype)
+    return _log_gamma(upcast(shape), generator).exp().clamp(min=torch.finfo(shape.dtype).tiny).to(shape.dtype)
 
 
 @decomposes(aten._sample_dirichlet.default)
 def dirichlet(concentration: Tensor, generator: Generator | None) -> Tensor:
     _expect_float("_sample_dirichlet", concentration)
     limits = torch.finfo(concentration.dtype)
-    shares = _log_gamma(wide(concentration), generator).softmax(-1)
+    shares = _log_gamma(upcast(concentration), generator).softmax(-1)
     return shares.clamp(limits.tiny, 1 - limits.eps / 2).to(concentration.dtype)
 
 
 def _counts_like(x: Tensor) -> Tensor:
-    return positions(_LARGEST_SMALL_COUNT, x).to(x.dtype).reshape(-1, *[1] * x.dim())
+    return iota(_LARGEST_SMALL_COUNT, x).to(x.dtype).reshape(-1, *[1] * x.dim())
 
 
 def _by_inversion(log_masses: Tensor, generator: Generator | None) -> Tensor:
@@ -102,11 +102,15 @@ def poisson(rates: Tensor, generator: Generator | None) -> Tensor:
 
 
 @decomposes(aten.binomial.default)
-def binomial(counts: Tensor, chances: Tensor, generator: Generator | None) -> Tensor:
-    is_float = counts.is_floating_point() and chances.is_floating_point()
-    expect(is_float, f"binomial(): expected floating-point tensors, got {counts.dtype} and {chances.dtype}", ValueError)
-    n, chance = torch.broadcast_tensors(counts.double().clamp(min=0), chances.double().clamp(0, 1))
-    p = torch.minimum(chance, 1 - chance)
+def binomial(counts: Tensor, probabilities: Tensor, generator: Generator | None) -> Tensor:
+    is_float = counts.is_floating_point() and probabilities.is_floating_point()
+    expect(
+        is_float,
+        f"binomial(): expected floating-point tensors, got {counts.dtype} and {probabilities.dtype}",
+        ValueError,
+    )
+    n, probability = torch.broadcast_tensors(counts.double().clamp(min=0), probabilities.double().clamp(0, 1))
+    p = torch.minimum(probability, 1 - probability)
 
     def log_mass(k: Tensor) -> Tensor:
         ways = (n + 1).lgamma() - (k + 1).lgamma() - (n - k + 1).lgamma()
@@ -118,7 +122,7 @@ def binomial(counts: Tensor, chances: Tensor, generator: Generator | None) -> Te
     bound = log_mass(k) - log_mass(((n + 1) * p).floor())
     large = _first_accepted(k, height + ((2.83 + 5.1 / b) * deviation).log() <= bound)
     rarer = torch.where(n * p < _SMALL_MEAN, _by_inversion(log_mass(_counts_like(n)), generator), large)
-    return torch.where(chance > 0.5, n - rarer, rarer).to(counts.dtype)
+    return torch.where(probability > 0.5, n - rarer, rarer).to(counts.dtype)
 
 
 def _normal(mean: Tensor | float, deviation: Tensor | float, *, generator: Generator | None) -> Tensor:

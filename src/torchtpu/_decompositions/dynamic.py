@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import at, aten, decomposes, expect, implement, positions, repeat, wide
+from torchtpu._decompositions.table import aten, decomposes, dynamic_index, expect, fori_loop, implement, iota, upcast
 from torchtpu._torch_compat import decomposition_table
 from torchtpu._utils.dtypes import is_inexact
 
@@ -83,10 +83,10 @@ def _unique_slices(x: Tensor, dim: int, sort: bool) -> tuple[Tensor, Tensor, Ten
         width = keys.size(1)
 
         # Stable sorts from the last column to the first give the lexicographic order.
-        def by_column(turn: Tensor, order: Tensor, keys: Tensor) -> list[Tensor]:
-            return [order[at(keys, 1, width - 1 - turn)[order].argsort(stable=True)]]
+        def by_column(i: Tensor, order: Tensor, keys: Tensor) -> list[Tensor]:
+            return [order[dynamic_index(keys, 1, width - 1 - i)[order].argsort(stable=True)]]
 
-        (order,) = repeat(width, by_column, [positions(len(rows), x)], [keys])
+        (order,) = fori_loop(width, by_column, [iota(len(rows), x)], [keys])
     values, run, lengths = _runs(rows, order)
     return values.contiguous().movedim(0, dim), run, lengths
 
@@ -122,7 +122,7 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Tensor:
         output_size = int(repeats.sum())
     else:
         torch._assert_async(repeats.sum() == output_size, "expected output_size to be the sum of the repeats")
-    return torch.searchsorted(repeats.cumsum(0), positions(output_size, repeats), right=True).to(repeats.dtype)
+    return torch.searchsorted(repeats.cumsum(0), iota(output_size, repeats), right=True).to(repeats.dtype)
 
 
 @decomposes(aten.bincount.default)
@@ -147,7 +147,7 @@ def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     is_real = not x.is_complex() and x.dtype != torch.bool
     expect(is_real, f"histc(): expected real numbers, got {x.dtype}", NotImplementedError)
     expect(bins > 0 and low <= high, f"histc(): expected bins > 0 and min <= max, got {bins}, {low} and {high}")
-    values = (wide(x) if x.is_floating_point() else x.float()).flatten()
+    values = (upcast(x) if x.is_floating_point() else x.float()).flatten()
     first, last = values.aminmax() if low == high and x.numel() else (values.new_full((), v) for v in (low, high))
     torch._assert_async(first.isfinite() & last.isfinite(), "expected a finite range")
     margin = (first == last).to(values.dtype)

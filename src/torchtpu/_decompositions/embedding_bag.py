@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, implement, positions, wide
+from torchtpu._decompositions.table import aten, decomposes, expect, implement, iota, upcast
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -29,42 +29,42 @@ def embedding_bag(
     in_order = (offsets[:1] == 0).all() & (offsets.diff() >= 0).all() & (offsets <= len(ids)).all()
     torch._assert_async(in_order, "expected offsets that rise from 0 to at most the number of indices")
 
-    # What belongs to no bag goes to a spare one at the end.
+    # Indices that belong to no bag go to an extra bag at the end, which is dropped.
     count = len(offsets) - has_last_offset
-    bag = torch.searchsorted(offsets.long(), positions(len(ids), ids), right=True) - 1
+    bag = torch.searchsorted(offsets.long(), iota(len(ids), ids), right=True) - 1
     bag = torch.where((ids == padding) | (bag < 0), count, bag)
     sizes = bag.new_zeros(count + 1).index_add(0, bag, torch.ones_like(bag))
-    rows = wide(torch.embedding(table, ids))
+    rows = upcast(torch.embedding(table, ids))
     result = rows.new_zeros(count + 1, rows.size(1))
-    winners = sizes[:count]
+    max_indices = sizes[:count]
     if mode == _MAX:
         each = bag[:, None].expand_as(rows)
         result = result.scatter_reduce(0, each, rows, "amax", include_self=False)
-        place = torch.where((rows == result[bag]) | rows.isnan(), positions(len(ids), ids)[:, None], len(ids))
+        place = torch.where((rows == result[bag]) | rows.isnan(), iota(len(ids), ids)[:, None], len(ids))
         first = torch.full_like(result, len(ids), dtype=torch.long).scatter_reduce(0, each, place, "amin")
-        winners = torch.cat([ids.long(), bag.new_zeros(1)])[first[:count]]
+        max_indices = torch.cat([ids.long(), bag.new_zeros(1)])[first[:count]]
     else:
         result = result.index_add(0, bag, rows if weights is None else rows * weights[:, None])
         result = result / sizes.clamp(min=1)[:, None] if mode == _MEAN else result
-    return result[:count].to(table.dtype), bag.to(ids.dtype), sizes[:count].to(ids.dtype), winners.to(ids.dtype)
+    return result[:count].to(table.dtype), bag.to(ids.dtype), sizes[:count].to(ids.dtype), max_indices.to(ids.dtype)
 
 
 @decomposes(aten.embedding_renorm_.default)
 def renorm(table: Tensor, ids: Tensor, most: float, p: float) -> Tensor:
     rows = table[ids.flatten()]
-    norms = torch.linalg.vector_norm(wide(rows), p, dim=1, keepdim=True)
+    norms = torch.linalg.vector_norm(upcast(rows), p, dim=1, keepdim=True)
     return table.index_put(
         (ids.flatten(),), torch.where(norms > most, rows * (most / (norms + 1e-7)), rows).to(table.dtype)
     )
 
 
 def _for_each_index(grad: Tensor, bag: Tensor) -> Tensor:
-    return torch.nn.functional.pad(wide(grad), (0, 0, 0, 1))[bag]
+    return torch.nn.functional.pad(upcast(grad), (0, 0, 0, 1))[bag]
 
 
-def _shares(grad: Tensor, bag: Tensor, sizes: Tensor, mode: int, weights: Tensor | None) -> Tensor:
-    shares = _for_each_index(wide(grad) / sizes.clamp(min=1)[:, None] if mode == _MEAN else grad, bag)
-    return shares if weights is None else shares * weights[:, None]
+def _row_grads(grad: Tensor, bag: Tensor, sizes: Tensor, mode: int, weights: Tensor | None) -> Tensor:
+    row_grads = _for_each_index(upcast(grad) / sizes.clamp(min=1)[:, None] if mode == _MEAN else grad, bag)
+    return row_grads if weights is None else row_grads * weights[:, None]
 
 
 @decomposes(aten._embedding_bag_dense_backward.default)
@@ -73,7 +73,7 @@ def dense_backward(
     ids: Tensor,
     bag: Tensor,
     sizes: Tensor,
-    winners: Tensor,
+    max_indices: Tensor,
     rows: int,
     by_frequency: bool,
     mode: int,
@@ -81,10 +81,10 @@ def dense_backward(
     padding: int,
 ) -> Tensor:
     if mode == _MAX:
-        shares = torch.where(sizes[:, None] > 0, grad, 0)
-        return grad.new_zeros(rows, grad.size(1)).scatter_add(0, winners.long(), shares)
-    shares = _shares(grad, bag, sizes, mode, weights)
-    return aten.embedding_dense_backward(shares, ids, rows, padding, by_frequency).to(grad.dtype)
+        row_grads = torch.where(sizes[:, None] > 0, grad, 0)
+        return grad.new_zeros(rows, grad.size(1)).scatter_add(0, max_indices.long(), row_grads)
+    row_grads = _row_grads(grad, bag, sizes, mode, weights)
+    return aten.embedding_dense_backward(row_grads, ids, rows, padding, by_frequency).to(grad.dtype)
 
 
 def backward(
@@ -93,7 +93,7 @@ def backward(
     _offsets: Tensor,
     bag: Tensor,
     sizes: Tensor,
-    winners: Tensor,
+    max_indices: Tensor,
     rows: int,
     by_frequency: bool,
     mode: int,
@@ -102,10 +102,10 @@ def backward(
     padding: int = -1,
 ) -> Tensor:
     if sparse:
-        shares = _shares(grad, bag, sizes, mode, weights).to(grad.dtype)
-        return aten.embedding_backward(shares, ids, rows, padding, by_frequency, True)
+        row_grads = _row_grads(grad, bag, sizes, mode, weights).to(grad.dtype)
+        return aten.embedding_backward(row_grads, ids, rows, padding, by_frequency, True)
     return aten._embedding_bag_dense_backward(
-        grad, ids, bag, sizes, winners, rows, by_frequency, mode, weights, padding
+        grad, ids, bag, sizes, max_indices, rows, by_frequency, mode, weights, padding
     )
 
 

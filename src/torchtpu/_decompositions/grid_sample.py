@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, pull_back, wide
+from torchtpu._decompositions.table import aten, decomposes, expect, upcast, vjp
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -54,8 +54,8 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
     expect(x.dtype == grid.dtype, f"grid_sample(): expected tensors of one dtype, got {x.dtype} and {grid.dtype}")
     expect(mode != _CUBIC or len(sizes) == 2, "grid_sample(): bicubic interpolation only supports 4-d input")
 
-    pixels = wide(x).flatten(2).mT
-    points = wide(grid).flatten(1, -2)
+    pixels = upcast(x).flatten(2).mT
+    points = upcast(grid).flatten(1, -2)
     batch = torch.arange(len(x), device=x.device)[:, None]
     axes = [_taps(points[..., -1 - dim], size, mode, padding, align_corners) for dim, size in enumerate(sizes)]
     total = pixels.new_zeros(())
@@ -72,5 +72,5 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
 def backward(
     grad: Tensor, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool, wanted: list[bool]
 ) -> tuple[Tensor | None, Tensor]:
-    x_grad, grid_grad = pull_back(lambda a, b: grid_sample(a, b, mode, padding, align_corners), [x, grid], grad)
+    x_grad, grid_grad = vjp(lambda a, b: grid_sample(a, b, mode, padding, align_corners), [x, grid], grad)
     return x_grad.contiguous() if wanted[0] else None, grid_grad.contiguous()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, implement, pull_back
+from torchtpu._decompositions.table import aten, decomposes, implement, vjp
 
 _KEY_PADDING_MASK = 1
 
@@ -84,7 +84,7 @@ implement("_nested_tensor_from_mask_left_aligned", lambda _batch, _mask: False, 
 
 @decomposes(aten._weight_norm_interface_backward.default)
 def weight_norm_backward(grad: Tensor, direction: Tensor, gain: Tensor, _norms: Tensor, dim: int) -> tuple[Tensor, ...]:
-    return pull_back(lambda v, g: v * (g / torch.norm_except_dim(v, 2, dim)), [direction, gain], grad)
+    return vjp(lambda v, g: v * (g / torch.norm_except_dim(v, 2, dim)), [direction, gain], grad)
 
 
 @decomposes(aten._weight_int8pack_mm.default)

@@ -5,7 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import at, aten, decomposes, expect, own, positions, put_at, repeat, wide
+from torchtpu._decompositions.table import (
+    aten,
+    decomposes,
+    dynamic_index,
+    dynamic_update,
+    expect,
+    fori_loop,
+    iota,
+    own,
+    upcast,
+)
 from torchtpu._utils.dtypes import is_inexact
 
 
@@ -60,18 +70,19 @@ def cholesky_ex(a: Tensor, *, upper: bool, check_errors: bool) -> tuple[Tensor, 
     factor = own.lower_cholesky(a).tril()
     failed = ~(factor.diagonal(0, -2, -1).real > 0)
 
-    # XLA spoils the whole of a failed factor, so only then does an elimination find the minor at fault.
-    def eliminate(turn: Tensor, pivots: Tensor, rest: Tensor) -> list[Tensor]:
-        column = at(rest, -1, turn)
-        pivot = at(column, -1, turn)
+    # XLA fills a failed factor with NaN, but `info` must name the first minor that is not positive definite.
+    # This elimination finds it. Its loop runs no iteration unless a factorization has failed.
+    def eliminate(i: Tensor, pivots: Tensor, rest: Tensor) -> list[Tensor]:
+        column = dynamic_index(rest, -1, i)
+        pivot = dynamic_index(column, -1, i)
         return [
-            put_at(pivots, -1, turn, pivot.real),
+            dynamic_update(pivots, -1, i, pivot.real),
             rest - column[..., None] * (column.conj() / pivot[..., None])[..., None, :],
         ]
 
     if a.numel() > 0:
         hermitian = a.tril() + a.tril(-1).mH
-        pivots, _ = repeat(
+        pivots, _ = fori_loop(
             failed.any() * a.size(-1), eliminate, [torch.ones_like(failed, dtype=a.real.dtype), hermitian]
         )
         fault = ~(pivots > 0)
@@ -99,10 +110,10 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
 
 def _swap_rows(x: Tensor, row: Tensor, other: Tensor) -> Tensor:
     """Swaps row `row` of each matrix with its own row `other`."""
-    rows = positions(x.size(-2), x)[:, None]
+    rows = iota(x.size(-2), x)[:, None]
     other = other[..., None, None]
     fetched = x.gather(-2, other.expand(*x.shape[:-2], 1, x.size(-1)))
-    return torch.where(rows == row, fetched, torch.where(rows == other, at(x, -2, row).unsqueeze(-2), x))
+    return torch.where(rows == row, fetched, torch.where(rows == other, dynamic_index(x, -2, row).unsqueeze(-2), x))
 
 
 def _lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,33 +122,33 @@ def _lu(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     steps = min(a.shape[-2:])
     pivots = a.new_zeros((*a.shape[:-2], steps), dtype=torch.int)
 
-    def eliminate(turn: Tensor, lu: Tensor, pivots: Tensor) -> list[Tensor]:
-        rows, columns = positions(lu.size(-2), lu), positions(lu.size(-1), lu)
-        column = at(lu, -1, turn)
+    def eliminate(i: Tensor, lu: Tensor, pivots: Tensor) -> list[Tensor]:
+        rows, columns = iota(lu.size(-2), lu), iota(lu.size(-1), lu)
+        column = dynamic_index(lu, -1, i)
         size = column.real.abs() + column.imag.abs() if lu.is_complex() else column.abs()
-        best = torch.where(rows >= turn, size, -1).argmax(-1)
-        lu = _swap_rows(lu, turn, best)
-        column, row = at(lu, -1, turn), at(lu, -2, turn)
-        pivot = at(row, -1, turn)[..., None]
+        best = torch.where(rows >= i, size, -1).argmax(-1)
+        lu = _swap_rows(lu, i, best)
+        column, row = dynamic_index(lu, -1, i), dynamic_index(lu, -2, i)
+        pivot = dynamic_index(row, -1, i)[..., None]
         factors = (column / torch.where(pivot == 0, 1, pivot))[..., None]
-        below = torch.where(columns == turn, factors, torch.where(columns > turn, lu - factors * row[..., None, :], lu))
-        return [torch.where(rows[:, None] > turn, below, lu), put_at(pivots, -1, turn, best.int() + 1)]
+        below = torch.where(columns == i, factors, torch.where(columns > i, lu - factors * row[..., None, :], lu))
+        return [torch.where(rows[:, None] > i, below, lu), dynamic_update(pivots, -1, i, best.int() + 1)]
 
-    lu, pivots = repeat(steps, eliminate, [a, pivots]) if a.numel() else (a, pivots)
+    lu, pivots = fori_loop(steps, eliminate, [a, pivots]) if a.numel() else (a, pivots)
     return lu, pivots, _first(lu.diagonal(0, -2, -1) == 0)
 
 
 def _row_order(pivots: Tensor, size: int) -> Tensor:
     """The row of A that each row of L @ U equals, as a column."""
-    order = positions(size, pivots).expand(*pivots.shape[:-1], size)[..., None]
+    order = iota(size, pivots).expand(*pivots.shape[:-1], size)[..., None]
     if pivots.numel() == 0:
         return order
     torch._assert_async(((pivots >= 1) & (pivots <= size)).all(), "expected pivots from 1 to the number of rows")
 
-    def swap(turn: Tensor, order: Tensor, pivots: Tensor) -> list[Tensor]:
-        return [_swap_rows(order, turn, at(pivots, -1, turn).long() - 1)]
+    def swap(i: Tensor, order: Tensor, pivots: Tensor) -> list[Tensor]:
+        return [_swap_rows(order, i, dynamic_index(pivots, -1, i).long() - 1)]
 
-    return repeat(pivots.size(-1), swap, [order], [pivots])[0]
+    return fori_loop(pivots.size(-1), swap, [order], [pivots])[0]
 
 
 @decomposes(aten.linalg_lu_factor_ex.default)
@@ -152,7 +163,7 @@ def lu_unpack(lu: Tensor, pivots: Tensor, data: bool, permutation: bool) -> tupl
     rows, steps = lu.size(-2), min(lu.shape[-2:])
     p = lower = upper = lu.new_empty(0)
     if permutation:
-        p = (_row_order(pivots, rows).mT == positions(rows, lu)[:, None]).to(lu.dtype)
+        p = (_row_order(pivots, rows).mT == iota(rows, lu)[:, None]).to(lu.dtype)
     if data:
         lower, upper = lu[..., :steps].tril(-1) + _identity(rows, lu)[:, :steps], lu[..., :steps, :].triu()
     return p, lower, upper
@@ -194,7 +205,7 @@ def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Factors whose product is the determinant, and the LU that PyTorch's gradient expects."""
     lu, pivots, _ = _lu(a.mT if a.is_contiguous() and not a.is_complex() else a)
     diagonal = lu.diagonal(0, -2, -1)
-    return torch.where(pivots != positions(a.size(-1), a) + 1, -diagonal, diagonal), lu, pivots
+    return torch.where(pivots != iota(a.size(-1), a) + 1, -diagonal, diagonal), lu, pivots
 
 
 @decomposes(aten._linalg_det.default)
@@ -217,17 +228,17 @@ def matrix_exp(a: Tensor) -> Tensor:
     expect(is_valid, f"matrix_exp(): expected square matrices of floats, got {a.dtype}")
     if a.numel() == 0:
         return a
-    norm = wide(a).abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
+    norm = upcast(a).abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
     halvings = norm.log2().ceil().clamp(min=0).nan_to_num(0, 0)
-    small = wide(a) * (-halvings).exp2()
+    small = upcast(a) * (-halvings).exp2()
     result = identity = _identity(a.size(-1), small)
     for k in range(18 if norm.dtype == torch.float64 else 11, 0, -1):
         result = identity + small @ result / k
 
-    def square(turn: Tensor, x: Tensor, halvings: Tensor) -> list[Tensor]:
-        return [torch.where(turn < halvings, x @ x, x)]
+    def square(i: Tensor, x: Tensor, halvings: Tensor) -> list[Tensor]:
+        return [torch.where(i < halvings, x @ x, x)]
 
-    return repeat(halvings.max().long(), square, [result], [halvings])[0].to(a.dtype)
+    return fori_loop(halvings.max().long(), square, [result], [halvings])[0].to(a.dtype)
 
 
 def _householder_qr(a: Tensor) -> tuple[Tensor, Tensor]:

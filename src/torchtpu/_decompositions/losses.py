@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtpu._decompositions.table import at, aten, decomposes, expect, positions, pull_back, put_at, repeat, wide
+from torchtpu._decompositions.table import (
+    aten,
+    decomposes,
+    dynamic_index,
+    dynamic_update,
+    expect,
+    fori_loop,
+    iota,
+    upcast,
+    vjp,
+)
 
 Lengths = list[int] | Tensor
 
@@ -42,11 +52,9 @@ class _Lattice:
         )
 
         self.times, counts = (torch.tensor(x, device=log_probs.device)[:, None] for x in (times, lengths))
-        self.state = positions(2 * max(lengths) + 1, log_probs)
+        self.state = iota(2 * max(lengths) + 1, log_probs)
         self.last = 2 * counts
-        starts = (
-            counts.cumsum(0) - counts if targets.dim() == 1 else positions(batch, counts)[:, None] * targets.size(1)
-        )
+        starts = counts.cumsum(0) - counts if targets.dim() == 1 else iota(batch, counts)[:, None] * targets.size(1)
         is_label = (self.state & 1 == 1) & (self.state < self.last)
         self.labels = F.pad(targets.flatten().long(), (1, 0), value=blank)[(1 + starts + (self.state >> 1)) * is_label]
         self.scores = log_probs.gather(2, self.labels.expand(steps, -1, -1))
@@ -60,7 +68,7 @@ class _Lattice:
             return F.pad(x, (0, by), value=filler)[:, by:] if backwards else F.pad(x, (by, 0), value=filler)[:, :-by]
 
         def step(
-            turn: Tensor,
+            i: Tensor,
             table: Tensor,
             paths: Tensor,
             scores: Tensor,
@@ -69,21 +77,21 @@ class _Lattice:
             times: Tensor,
             valid: Tensor,
         ) -> list[Tensor]:
-            time = steps - 1 - turn if backwards else turn
+            time = steps - 1 - i if backwards else i
             skipping = torch.where(skips, shifted(paths, 2, -math.inf), -math.inf)
             arriving = paths.logaddexp(shifted(paths, 1, -math.inf)).logaddexp(skipping)
             arriving = torch.where(
                 time == (times - 1 if backwards else 0), torch.where(opens, 0.0, -math.inf), arriving
             )
-            paths = torch.where(valid & (time < times), arriving + at(scores, 0, time), -math.inf)
-            return [put_at(table, 0, time, paths), paths]
+            paths = torch.where(valid & (time < times), arriving + dynamic_index(scores, 0, time), -math.inf)
+            return [dynamic_update(table, 0, time, paths), paths]
 
         skips = self.labels != shifted(self.labels, 2, -1)
         opens = self.is_end if backwards else self.state < 2
         table = torch.full_like(self.scores, -math.inf)
-        return repeat(steps, step, [table, table[0]], [self.scores, skips, opens, self.times, self.state <= self.last])[
-            0
-        ]
+        return fori_loop(
+            steps, step, [table, table[0]], [self.scores, skips, opens, self.times, self.state <= self.last]
+        )[0]
 
 
 @decomposes(aten._ctc_loss.default, aten._ctc_loss.Tensor)
@@ -92,7 +100,7 @@ def ctc_loss(
 ) -> tuple[Tensor, Tensor]:
     lattice = _Lattice(log_probs, targets, times, lengths, blank)
     alpha = lattice.sweep(backwards=False).transpose(0, 1)
-    final = alpha[positions(len(alpha), alpha), lattice.times[:, 0] - 1]
+    final = alpha[iota(len(alpha), alpha), lattice.times[:, 0] - 1]
     loss = -torch.where(lattice.is_end, final, -math.inf).logsumexp(1)
     return torch.where((lattice.times + lattice.last)[:, 0] == 0, 0, loss), alpha.contiguous()
 
@@ -114,7 +122,7 @@ def ctc_loss_backward(
     # What no path visits: 0, or NaN as on the CPU if the class or the whole target is impossible.
     unvisited = (loss[:, None] - log_probs - math.inf).exp()
     occupancy = unvisited.scatter_add(2, lattice.labels.expand_as(through), through.exp())
-    counted = positions(len(log_probs), grad)[:, None, None] < lattice.times
+    counted = iota(len(log_probs), grad)[:, None, None] < lattice.times
     if zero_infinity:
         counted = counted & (loss != math.inf)[:, None]
     return torch.where(counted, (log_probs.exp() - occupancy) * grad[:, None], 0).contiguous()
@@ -138,13 +146,13 @@ def _expect_scores(name: str, x: Tensor, target: Tensor) -> None:
 @decomposes(aten.multi_margin_loss.default)
 def multi_margin(x: Tensor, target: Tensor, p: float, margin: float, weight: Tensor | None, reduction: int) -> Tensor:
     _expect_scores("multi_margin_loss", x, target)
-    scores = torch.atleast_2d(wide(x))
+    scores = torch.atleast_2d(upcast(x))
     samples, classes = scores.shape
     expect(p in (1, 2), f"multi_margin_loss(): expected p to be 1 or 2, got {p}")
     fits = target.dim() <= 1 and target.numel() == samples
     expect(fits, f"multi_margin_loss(): expected {samples} targets, got shape {target.shape}")
     labels = target.reshape(samples, 1)
-    terms = _hinge(margin - scores.gather(1, labels) + scores, positions(classes, x) != labels) ** p
+    terms = _hinge(margin - scores.gather(1, labels) + scores, iota(classes, x) != labels) ** p
     if weight is not None:
         fits = weight.dim() <= 1 and weight.numel() == classes
         expect(fits, f"multi_margin_loss(): expected {classes} weights, got shape {weight.shape}")
@@ -154,19 +162,19 @@ def multi_margin(x: Tensor, target: Tensor, p: float, margin: float, weight: Ten
 
 @decomposes(aten.multi_margin_loss_backward.default)
 def multi_margin_backward(grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    return pull_back(lambda scores: multi_margin(scores, *settings), [x], grad)[0]
+    return vjp(lambda scores: multi_margin(scores, *settings), [x], grad)[0]
 
 
 @decomposes(aten.multilabel_margin_loss_forward.default)
 def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     _expect_scores("multilabel_margin_loss", x, target)
-    scores, labels = torch.atleast_2d(wide(x)), torch.atleast_2d(target)
+    scores, labels = torch.atleast_2d(upcast(x)), torch.atleast_2d(target)
     fits = labels.shape == scores.shape and (target.dim() == 2) == (x.dim() == 2)
     expect(fits, f"multilabel_margin_loss(): expected targets of shape {x.shape}, got {target.shape}")
     classes = scores.size(1)
     torch._assert_async(((labels >= -1) & (labels < classes)).all(), f"expected targets in [-1, {classes})")
     is_listed = (labels < 0).cumsum(1) == 0  # A sample's labels end at its first -1.
-    is_target = (is_listed[..., None] & (labels[..., None] == positions(classes, x))).any(1)
+    is_target = (is_listed[..., None] & (labels[..., None] == iota(classes, x))).any(1)
     excess = 1 - scores.gather(1, labels.clamp(min=0))[..., None] + scores[:, None]
     losses = _hinge(excess, is_listed[..., None] & ~is_target[:, None]).sum((1, 2)) / classes
     return _reduced(losses.reshape(x.shape[:-1]), reduction).to(x.dtype), is_target.to(x.dtype).reshape(target.shape)
@@ -174,12 +182,12 @@ def multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor
 
 @decomposes(aten.multilabel_margin_loss_backward.default)
 def multilabel_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, _is_target: Tensor) -> Tensor:
-    return pull_back(lambda scores: multilabel_margin(scores, target, reduction)[0], [x], grad)[0]
+    return vjp(lambda scores: multilabel_margin(scores, target, reduction)[0], [x], grad)[0]
 
 
 @decomposes(aten.smooth_l1_loss_backward.default)
 def smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     """PyTorch's decomposition takes the sign of NaN, which is 0, and so hides it."""
-    miss = wide(x) - wide(target)
+    miss = upcast(x) - upcast(target)
     slope = torch.where(miss <= -beta, -1, torch.where(miss >= beta, 1, miss / beta))
-    return (slope * (wide(grad) / max(x.numel(), 1) if reduction == _MEAN else wide(grad))).to(x.dtype)
+    return (slope * (upcast(grad) / max(x.numel(), 1) if reduction == _MEAN else upcast(grad))).to(x.dtype)

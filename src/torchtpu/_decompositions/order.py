@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, positions
+from torchtpu._decompositions.table import aten, decomposes, expect, iota
 
 
 def _sorted(name: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -53,6 +53,6 @@ def mode(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     """The least of the most frequent values, at its last position."""
     ordered = _sorted("mode", x, dim)
     values = ordered[0]
-    place = positions(values.size(-1), x)
+    place = iota(values.size(-1), x)
     run_start = torch.where(values != values.roll(1, -1), place, 0).cummax(-1).values
     return _pick(ordered, (place - run_start).argmax(-1, keepdim=True), x, dim, keepdim)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, positions
+from torchtpu._decompositions.table import aten, decomposes, expect, iota
 from torchtpu._torch_compat import suggest_memory_format
 
 
@@ -17,12 +17,12 @@ def fractional_max_pool(x: Tensor, kernel: list[int], sizes: list[int], samples:
     offsets = (samples.flip(-1) if count == 2 else samples).reshape(-1, count)[: len(planes)]
     index = planes.new_zeros(len(planes), 1, 1, dtype=torch.long)
     for dim, (length, window, size) in enumerate(zip(x.shape[-count:], kernel, sizes, strict=True)):
-        place, offset = positions(size, x), offsets[:, dim, None]
+        place, offset = iota(size, x), offsets[:, dim, None]
         stride = x.new_full((), (length - window) / max(size - 1, 1))
         starts = torch.where(
             place < size - 1, ((place + offset) * stride).long() - (offset * stride).long(), length - window
         )
-        taps = starts[:, None, :, None, None] + positions(window, x)
+        taps = starts[:, None, :, None, None] + iota(window, x)
         index = (index[:, :, None, :, None] * length + taps).flatten(3).flatten(1, 2)
     values, best = planes.gather(1, index.flatten(1)).view_as(index).max(2, keepdim=True)
     shape = (*x.shape[:-count], *sizes)

@@ -9,7 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from torchtpu._decompositions.table import at, aten, decomposes, expect, implement, own, pull_back, put_at, repeat, wide
+from torchtpu._decompositions.table import (
+    aten,
+    decomposes,
+    dynamic_index,
+    dynamic_update,
+    expect,
+    fori_loop,
+    implement,
+    own,
+    upcast,
+    vjp,
+)
 from torchtpu._torch_compat import are_functorch_transforms_active, is_legacy_batched
 
 _KINDS = ("rnn_tanh", "rnn_relu", "gru", "lstm")
@@ -24,9 +35,9 @@ _ops.define(
 
 
 def _lstm_cell(gates: Tensor, c: Tensor) -> list[Tensor]:
-    admit, keep, candidate, emit = gates.chunk(4, -1)
-    c = keep.sigmoid() * c + admit.sigmoid() * candidate.tanh()
-    return [emit.sigmoid() * c.tanh(), c]
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+    c = forget_gate.sigmoid() * c + input_gate.sigmoid() * candidate.tanh()
+    return [output_gate.sigmoid() * c.tanh(), c]
 
 
 def _gru_cell(from_input: Tensor, from_hidden: Tensor, h: Tensor) -> Tensor:
@@ -49,12 +60,12 @@ def _step(kind: str, from_input: Tensor, state: Sequence[Tensor], weights: Seque
 def recurrence(kind: str, inputs: Tensor, state: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
     n = len(state)
 
-    def body(turn: Tensor, *values: Tensor) -> list[Tensor]:
-        now = _step(kind, at(values[2 * n], 0, turn), values[:n], values[2 * n + 1 :])
-        return now + [put_at(past, 0, turn, x) for past, x in zip(values[n : 2 * n], now, strict=True)]
+    def body(i: Tensor, *values: Tensor) -> list[Tensor]:
+        now = _step(kind, dynamic_index(values[2 * n], 0, i), values[:n], values[2 * n + 1 :])
+        return now + [dynamic_update(past, 0, i, x) for past, x in zip(values[n : 2 * n], now, strict=True)]
 
     history = [x.new_zeros(len(inputs), *x.shape) for x in state]
-    return repeat(len(inputs), body, state + history, [inputs, *weights])[n:]
+    return fori_loop(len(inputs), body, state + history, [inputs, *weights])[n:]
 
 
 @decomposes(own.recurrence_backward.default)
@@ -64,18 +75,18 @@ def recurrence_backward(
     """Recomputes each step from the state before it. Gives the gradients of the inputs, the state and the weights."""
     n, w, steps = len(state), len(weights), len(inputs)
 
-    def body(turn: Tensor, inputs_grad: Tensor, *values: Tensor) -> list[Tensor]:
-        time = steps - 1 - turn
+    def body(i: Tensor, inputs_grad: Tensor, *values: Tensor) -> list[Tensor]:
+        time = steps - 1 - i
         carried, totals, weights = values[:n], values[n : n + w], values[n + w : n + 2 * w]
-        now = [at(x, 0, time) for x in values[n + 2 * w :]]
+        now = [dynamic_index(x, 0, time) for x in values[n + 2 * w :]]
         arriving = [a + b for a, b in zip(carried, now[n + 1 :], strict=True)]
-        found = pull_back(lambda x, *v: _step(kind, x, v[:n], v[n:]), [*now[: n + 1], *weights], arriving)
+        found = vjp(lambda x, *v: _step(kind, x, v[:n], v[n:]), [*now[: n + 1], *weights], arriving)
         summed = (total + x for total, x in zip(totals, found[n + 1 :], strict=True))
-        return [put_at(inputs_grad, 0, time, found[0]), *found[1 : n + 1], *summed]
+        return [dynamic_update(inputs_grad, 0, time, found[0]), *found[1 : n + 1], *summed]
 
     before = [torch.cat([first[None], past[:-1]]) for first, past in zip(state, history, strict=True)]
-    zeros = [torch.zeros_like(x) for x in (inputs, *state, *(wide(x) for x in weights))]
-    return [x.to(inputs.dtype) for x in repeat(steps, body, zeros, [*weights, inputs, *before, *grads])]
+    zeros = [torch.zeros_like(x) for x in (inputs, *state, *(upcast(x) for x in weights))]
+    return [x.to(inputs.dtype) for x in fori_loop(steps, body, zeros, [*weights, inputs, *before, *grads])]
 
 
 def _unrolled(kind: str, inputs: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
@@ -107,8 +118,8 @@ class _Recurrence(torch.autograd.Function):
         if not torch.is_grad_enabled() and not _is_transformed(*grads):
             return None, None, *own.recurrence_backward(ctx.kind, inputs, rest[:n], rest[n:-n], rest[-n:], grads)
         # A second derivative needs a graph of the first, which only the unrolled steps have.
-        _, pull = torch.func.vjp(lambda x, *v: _unrolled(ctx.kind, x, v[:n], v[n:]), inputs, *rest[:-n])[:2]
-        return None, None, *pull(list(grads))
+        _, pullback = torch.func.vjp(lambda x, *v: _unrolled(ctx.kind, x, v[:n], v[n:]), inputs, *rest[:-n])[:2]
+        return None, None, *pullback(list(grads))
 
 
 def _layer(kind: str, x: Tensor, state: list[Tensor], parameters: list[Tensor], has_biases: bool) -> Sequence[Tensor]:
@@ -161,7 +172,7 @@ for _kind in _KINDS:
         implement(f"{_kind}.input", functools.partial(_network, _kind), _key)
 
 
-# LSTMCell, GRUCell and packed sequences reach these. The workspace is private to each pair.
+# LSTMCell, GRUCell and packed sequences reach these. Only an op's own backward op reads its workspace.
 
 
 @decomposes(aten._thnn_fused_lstm_cell.default)
@@ -175,7 +186,7 @@ def fused_lstm_cell_backward(
     h_grad: Tensor | None, c_grad: Tensor | None, c: Tensor, new_c: Tensor, gates: Tensor, has_bias: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     grads = [torch.zeros_like(new_c) if grad is None else grad for grad in (h_grad, c_grad)]
-    gates_grad, old_c_grad = pull_back(_lstm_cell, [gates, c], grads)
+    gates_grad, old_c_grad = vjp(_lstm_cell, [gates, c], grads)
     return gates_grad, old_c_grad, gates_grad.sum(0) if has_bias else None
 
 
@@ -190,5 +201,5 @@ def fused_gru_cell(
 
 @decomposes(aten._thnn_fused_gru_cell_backward.default)
 def fused_gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> list[Tensor | None]:
-    grads = pull_back(_gru_cell, workspace.split(3 * grad.size(-1), -1), grad)
+    grads = vjp(_gru_cell, workspace.split(3 * grad.size(-1), -1), grad)
     return [*grads, *(x.sum(0) if has_bias else None for x in grads[:2])]

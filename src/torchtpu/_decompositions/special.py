@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, implement, positions, repeat, wide
+from torchtpu._decompositions.table import aten, decomposes, expect, fori_loop, implement, iota, upcast
 
 _EULER = 0.5772156649015329
 
@@ -24,10 +24,10 @@ def _polynomial(first: Callable[[Tensor], Tensor], rule: Recurrence, x: Tensor |
     if points.numel() == 0:
         return points
 
-    def step(turn: Tensor, now: Tensor, before: Tensor, x: Tensor, n: Tensor) -> list[Tensor]:
-        return [torch.where(turn + 1 < n, rule(x, (turn + 1).to(dtype), now, before), now), now]
+    def step(i: Tensor, now: Tensor, before: Tensor, x: Tensor, n: Tensor) -> list[Tensor]:
+        return [torch.where(i + 1 < n, rule(x, (i + 1).to(dtype), now, before), now), now]
 
-    result, _ = repeat(degrees.max() - 1, step, [first(points), torch.ones_like(points)], [points, degrees])
+    result, _ = fori_loop(degrees.max() - 1, step, [first(points), torch.ones_like(points)], [points, degrees])
     return torch.where(degrees > 0, result, (degrees == 0).to(dtype))
 
 
@@ -51,7 +51,7 @@ def _bessel_k(order: int, scaled: bool, x: Tensor) -> Tensor:
     x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
     points = 256
     step = 2 * (25 / x).sqrt().asinh() / points
-    t = (positions(points, x).to(x.dtype) + 0.5) * step[..., None]
+    t = (iota(points, x).to(x.dtype) + 0.5) * step[..., None]
     integral = ((-2 * x[..., None] * (t / 2).sinh() ** 2).exp() * (order * t).cosh()).sum(-1) * step
     # At both ends the integrand leaves the type's range, and there the leading term is exact.
     precision = torch.finfo(x.dtype).eps
@@ -69,7 +69,7 @@ for _order in (0, 1):
 
 @decomposes(aten.frexp.Tensor)
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
-    values = wide(x)
+    values = upcast(x)
     is_plain = values.isfinite() & (values != 0)
     guess = torch.where(is_plain, values.abs().log2().floor() + 1, 0)
     # In two halves, because a power of two as large as x's reciprocal may not exist.
@@ -80,7 +80,7 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _conjugate_into(x: Tensor, *, out: Tensor) -> Tensor:
-    """The functional form is differentiated through its parts, and would lose its gradient to a kernel of ours."""
+    """Only the out= variant: the functional one is a composite op, which a kernel of ours would leave no gradient."""
     expect(x.dtype == out.dtype, f"conj_physical(): expected out= to have dtype {x.dtype}, got {out.dtype}")
     return out.resize_(x.shape).copy_(x.conj())
 

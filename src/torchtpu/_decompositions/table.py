@@ -1,8 +1,8 @@
-"""What our decompositions are written with.
+"""The table of our decompositions, and the helpers that they are written with.
 
-A decomposition is traced once for each signature, on placeholders, into one Function. One that reads a value or draws
-random numbers cannot be, and runs at each call. If its op is pointwise or structured, the CPU's checks have passed
-before it runs, and its results get the CPU's dtypes and strides.
+A decomposition is traced once for each signature, on tracers, into one Function. One that reads a value or draws
+random numbers cannot be traced, and runs at each call. If its op is pointwise or structured, the CPU's checks have
+passed before it runs, and its results get the CPU's dtypes and strides.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,15 +21,15 @@ OURS: dict[OpOverload, Callable[..., Any]] = {}
 
 _library = torch.library.Library("aten", "IMPL")
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Decomposition = TypeVar("Decomposition", bound=Callable[..., Any])
 
 
-def decomposes(*ops: OpOverload) -> Callable[[Function], Function]:
-    def enter(function: Function) -> Function:
+def decomposes(*ops: OpOverload) -> Callable[[Decomposition], Decomposition]:
+    def register(function: Decomposition) -> Decomposition:
         OURS.update(dict.fromkeys(ops, function))
         return function
 
-    return enter
+    return register
 
 
 def implement(op: OpOverload | str, function: Callable[..., Any], key: str) -> None:
@@ -37,52 +37,51 @@ def implement(op: OpOverload | str, function: Callable[..., Any], key: str) -> N
     _library.impl(op, hidden_from_dynamo(function), key)
 
 
-def expect(holds: bool, message: str, error: type[Exception] = RuntimeError) -> None:
-    if not holds:
+def expect(condition: bool, message: str, error: type[Exception] = RuntimeError) -> None:
+    if not condition:
         raise error(message)
 
 
-def wide(x: Tensor) -> Tensor:
-    """`x` in the type that PyTorch computes in."""
+def upcast(x: Tensor) -> Tensor:
+    """`x` in the dtype that PyTorch computes in, which is float32 for narrower floats."""
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
-def positions(count: int, like: Tensor) -> Tensor:
+def iota(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, device=like.device)
 
 
-def repeat(
+def fori_loop(
     count: int | Tensor,
     body: Callable[..., Sequence[Tensor]],
     state: Sequence[Tensor],
     fixed: Sequence[Tensor] = (),
     checks: bool = False,
 ) -> list[Tensor]:
-    """Runs `state = body(turn, *state, *fixed)` as a loop in the program. The body may use no other tensors.
+    """Runs `state = body(i, *state, *fixed)` for each `i` below `count`, as one loop in the program.
 
-    Its indices are checked only with `checks`.
+    The body may use no other tensors. The indices in it are checked for their range only with `checks`.
     """
-    turn = state[0].new_zeros((), dtype=torch.long)
+    i = state[0].new_zeros((), dtype=torch.long)
 
     def step(values: list[Tensor]) -> list[Tensor]:
         return [values[0] + 1, values[1], *body(values[0], *values[2:]), *values[2 + len(state) :]]
 
-    final = _C.while_loop(lambda values: [values[0] < values[1]], step, [turn, turn + count, *state, *fixed], checks)
+    final = _C.while_loop(lambda values: [values[0] < values[1]], step, [i, i + count, *state, *fixed], checks)
     return final[2 : 2 + len(state)]
 
 
-def at(x: Tensor, dim: int, turn: Tensor) -> Tensor:
-    """`x.select(dim, turn)` for a position that is on the device."""
-    return x.index_select(dim, turn.reshape(1)).squeeze(dim)
+def dynamic_index(x: Tensor, dim: int, i: Tensor) -> Tensor:
+    """`x.select(dim, i)` for an index that is on the device."""
+    return x.index_select(dim, i.reshape(1)).squeeze(dim)
 
 
-def put_at(x: Tensor, dim: int, turn: Tensor, value: Tensor) -> Tensor:
-    return x.index_copy(dim, turn.reshape(1), value.unsqueeze(dim))
+def dynamic_update(x: Tensor, dim: int, i: Tensor, value: Tensor) -> Tensor:
+    """A copy of `x` that has `value` at index `i` of `dim`."""
+    return x.index_copy(dim, i.reshape(1), value.unsqueeze(dim))
 
 
-def pull_back(
-    function: Callable[..., Any], inputs: Sequence[Tensor], grads: Tensor | Sequence[Tensor]
-) -> tuple[Tensor, ...]:
+def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], grads: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The gradients of `inputs`, given those of `function`'s results. It stays on this thread, where the trace is."""
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         leaves = [x.detach().requires_grad_() for x in inputs]

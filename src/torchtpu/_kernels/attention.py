@@ -1,4 +1,4 @@
-"""The forms of `scaled_dot_product_attention` for long sequences, which csrc/lower/attention.cpp asks for."""
+"""`scaled_dot_product_attention` for long sequences, blockwise or by splash. Its C++ lowering calls back to here."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtpu import _C
-from torchtpu._decompositions.table import own, positions, repeat, wide
+from torchtpu._decompositions.table import fori_loop, iota, own, upcast
 from torchtpu._kernels import blocks, splash
 from torchtpu._kernels.blocks import BLOCK, Tile
 from torchtpu._kernels.lowering import Kernel, has_tested_jax, line_of, type_of
@@ -24,15 +24,15 @@ class _Attention:
         self._causal, self._has_short_block = bool(causal), bool(has_short_block)
 
     def _modify(self, scores: Tensor, tile: Tile, bias: Tensor, queries: Tensor, keys: Tensor, *_: Tensor) -> Tensor:
-        counts = (tile.queries < queries)[:, None] & (tile.keys < keys)
+        is_visible = (tile.queries < queries)[:, None] & (tile.keys < keys)
         if self._causal:
-            counts = counts & (tile.keys <= tile.queries[:, None])
-        return torch.where(counts, scores + tile.of(bias).to(scores.dtype) if bias.dim() else scores, -torch.inf)
+            is_visible = is_visible & (tile.keys <= tile.queries[:, None])
+        return torch.where(is_visible, scores + tile.of(bias).to(scores.dtype) if bias.dim() else scores, -torch.inf)
 
     def _drop(self, x: Tensor, tile: Tile, _bias: Tensor, queries: Tensor, keys: Tensor, *state: Tensor) -> Tensor:
         if not self._dropout:
             return x
-        heads = positions(len(x) * x.size(1), x).view(len(x), -1, 1, 1)
+        heads = iota(len(x) * x.size(1), x).view(len(x), -1, 1, 1)
         return own.dropped_at(x, (heads * queries + tile.queries[:, None]) * keys + tile.keys, *state, self._dropout)
 
     def by_blocks(self, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -47,7 +47,7 @@ class _Attention:
         if not self._is_backward:
             return list(grid.forward(q, k, v)[:2])
         output, logsumexp, grad = operands[8:]
-        return grid.backward((q, k, v), logsumexp, grad, (wide(output) * wide(grad)).sum(-1))
+        return grid.backward((q, k, v), logsumexp, grad, (upcast(output) * upcast(grad)).sum(-1))
 
     def suits_splash(self, q: Tensor, v: Tensor, bias: Tensor) -> bool:
         """It has no dropout, and multiplies float32 in one pass of bfloat16."""
@@ -58,7 +58,7 @@ class _Attention:
 
     def by_splash(self, operands: Sequence[Tensor]) -> list[Tensor]:
         q, k, v, bias, _, keys = operands[:6]
-        visible = (positions(k.size(2), k) < keys) & ((bias == 0)[:, 0] if bias.dim() else True)
+        visible = (iota(k.size(2), k) < keys) & ((bias == 0)[:, 0] if bias.dim() else True)
         tensors = [q, k, v, visible if bias.dim() else visible[None, None], *operands[8:]]
         function = splash.Splash(self._causal, self._scale, bias.dim() > 0 or self._has_short_block)
         name = "splash attention" + " (backward)" * self._is_backward
@@ -72,11 +72,11 @@ class _Attention:
             return self.by_splash(operands)
         # PyTorch has made a bias of a boolean mask by now, so only its values tell whether splash can take it.
         is_mask = ((bias == 0) | (bias == -torch.inf)).all()
-        forward = [q.new_zeros(*q.shape[:3], v.size(3)), wide(q).new_zeros(q.shape[:3])]
+        forward = [q.new_zeros(*q.shape[:3], v.size(3)), upcast(q).new_zeros(q.shape[:3])]
         results = [torch.zeros_like(x) for x in (q, k, v)] if self._is_backward else forward
         count = len(results)
-        results = repeat(is_mask.long(), lambda _, *values: self.by_splash(values[count:]), results, operands)
-        return repeat((~is_mask).long(), lambda _, *values: self.by_blocks(values[count:]), results, operands)
+        results = fori_loop(is_mask.long(), lambda _, *values: self.by_splash(values[count:]), results, operands)
+        return fori_loop((~is_mask).long(), lambda _, *values: self.by_blocks(values[count:]), results, operands)
 
 
 def _trace(name: str, settings: list[float], operands: list[Tensor]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Attention as a loop over blocks of scores, so that its memory is linear in the length."""
+"""Flash attention in plain ops: a loop over blocks of scores, whose memory is linear in the length."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import at, positions, pull_back, put_at, repeat, wide
+from torchtpu._decompositions.table import dynamic_index, dynamic_update, fori_loop, iota, upcast, vjp
 
-BLOCK = 512  # As in csrc/lower/attention.cpp.
+BLOCK = 512  # As in the C++ lowering of attention.
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Tile:
 
     def of(self, x: Tensor) -> Tensor:
         """Its part of what `tiled` gave."""
-        x = at(x, 0, self.row) if len(x) > 1 else x[0]
-        return at(x, 0, self.column) if len(x) > 1 else x[0]
+        x = dynamic_index(x, 0, self.row) if len(x) > 1 else x[0]
+        return dynamic_index(x, 0, self.column) if len(x) > 1 else x[0]
 
 
 def tiled(x: Tensor, rows: int, columns: int) -> Tensor:
@@ -32,18 +32,18 @@ def tiled(x: Tensor, rows: int, columns: int) -> Tensor:
     return x.permute(2, 4, 0, 1, 3, 5)
 
 
-Change = Callable[..., Tensor]  # Takes a block, its Tile and then the extras.
+BlockFunction = Callable[..., Tensor]  # Takes a block, its Tile and then the extras.
 
 
 @dataclass(frozen=True)
 class Blocks:
     """Its arrays are over (batch, head, position, feature), in whole blocks."""
 
-    active: Tensor  # For each block of the grid, whether it has a score that counts.
+    active: Tensor  # For each block of the grid, whether any of its scores is unmasked.
     scale: float
-    extras: Sequence[Tensor]  # All the tensors that these two use.
-    modify: Change  # Gives -inf for a score that does not count.
-    drop: Change = lambda weights, *_: weights
+    extras: Sequence[Tensor]  # All the tensors that `modify` and `drop` use.
+    modify: BlockFunction  # Gives -inf for a masked score.
+    drop: BlockFunction = lambda weights, *_: weights
     checks: bool = False
 
     def _loop(
@@ -52,52 +52,56 @@ class Blocks:
         columns, flags = self.active.size(1), self.active.flatten()
         order = (~flags).int().argsort(stable=True)
 
-        def step(turn: Tensor, *values: Tensor) -> list[Tensor]:
-            place = at(values[-1], 0, turn)
+        def step(i: Tensor, *values: Tensor) -> list[Tensor]:
+            place = dynamic_index(values[-1], 0, i)
             row, column = place // columns, place % columns
-            queries, keys = (i * size + positions(size, turn) for i, size in ((row, q.size(3)), (column, k.size(3))))
+            queries, keys = (n * size + iota(size, i) for n, size in ((row, q.size(3)), (column, k.size(3))))
             return body(Tile(row, column, queries, keys), *values[:-1])
 
-        return repeat(flags.sum(), step, state, [q, k, *rest, *self.extras, order], checks=self.checks)
+        return fori_loop(flags.sum(), step, state, [q, k, *rest, *self.extras, order], checks=self.checks)
 
     def _split(self, x: Tensor, dim: int) -> Tensor:
         return x.unflatten(2, (self.active.size(dim), -1)).movedim(2, 0).contiguous()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The output, and of each row of scores the logarithm of its sum of exponentials and the greatest."""
+        """The output, and the logsumexp and the maximum of each row of scores."""
 
-        def body(tile: Tile, sums: Tensor, totals: Tensor, peaks: Tensor, *fixed: Tensor) -> list[Tensor]:
+        def body(tile: Tile, sums: Tensor, row_sums: Tensor, row_maxes: Tensor, *fixed: Tensor) -> list[Tensor]:
             (q, k, v), extras, i = fixed[:3], fixed[3:], tile.row
-            scores = self.modify(_product(at(q, 0, i), at(k, 0, tile.column).mT) * self.scale, tile, *extras)
-            peak = torch.maximum(at(peaks, 0, i), scores.amax(-1))
-            weights, fade = (scores - _finite(peak)[..., None]).exp(), (at(peaks, 0, i) - _finite(peak)).exp()
-            added = _product(self.drop(weights, tile, *extras).to(v.dtype), at(v, 0, tile.column))
+            raw = _product(dynamic_index(q, 0, i), dynamic_index(k, 0, tile.column).mT) * self.scale
+            scores = self.modify(raw, tile, *extras)
+            row_max = torch.maximum(dynamic_index(row_maxes, 0, i), scores.amax(-1))
+            weights = (scores - _finite(row_max)[..., None]).exp()
+            rescale = (dynamic_index(row_maxes, 0, i) - _finite(row_max)).exp()
+            added = _product(self.drop(weights, tile, *extras).to(v.dtype), dynamic_index(v, 0, tile.column))
             return [
-                put_at(sums, 0, i, at(sums, 0, i) * fade[..., None] + added),
-                put_at(totals, 0, i, at(totals, 0, i) * fade + weights.sum(-1)),
-                put_at(peaks, 0, i, peak),
+                dynamic_update(sums, 0, i, dynamic_index(sums, 0, i) * rescale[..., None] + added),
+                dynamic_update(row_sums, 0, i, dynamic_index(row_sums, 0, i) * rescale + weights.sum(-1)),
+                dynamic_update(row_maxes, 0, i, row_max),
             ]
 
         q, k, v = self._split(query, 0), self._split(key, 1), self._split(value, 1)
-        zeros = wide(q).new_zeros(q.shape[:-1])
+        zeros = upcast(q).new_zeros(q.shape[:-1])
         start = [zeros.new_zeros(*zeros.shape, v.size(-1)), zeros, zeros - torch.inf]
-        sums, totals, peaks = map(_join, self._loop(body, start, q, k, v))
-        output = sums * torch.where(totals == 0, 0, 1 / totals)[..., None]
-        return output.to(query.dtype), peaks + totals.log(), peaks
+        sums, row_sums, row_maxes = map(_join, self._loop(body, start, q, k, v))
+        output = sums * torch.where(row_sums == 0, 0, 1 / row_sums)[..., None]
+        return output.to(query.dtype), row_maxes + row_sums.log(), row_maxes
 
     def backward(
-        self, inputs: Sequence[Tensor], logsumexp: Tensor, grad: Tensor, common: Tensor, learned: Sequence[int] = ()
+        self, inputs: Sequence[Tensor], logsumexp: Tensor, grad: Tensor, delta: Tensor, learned: Sequence[int] = ()
     ) -> list[Tensor]:
         """The gradients of the query, key and value, and of the `learned` extras.
 
-        `common` is what each row takes off its weights' gradients: the sum of the output times its gradient.
+        `delta` is the term that softmax's gradient subtracts in each row: the sum of the output times its gradient.
         """
         count = 3 + len(learned)
 
         def body(tile: Tile, *values: Tensor) -> list[Tensor]:
             sums, fixed, extras = values[:count], values[count : count + 6], values[count + 6 :]
             places = (tile.row, tile.column, tile.column, tile.row, tile.row, tile.row)
-            q, k, v, logsumexp, grad, common = (at(x, 0, place) for x, place in zip(fixed, places, strict=True))
+            q, k, v, logsumexp, grad, delta = (
+                dynamic_index(x, 0, place) for x, place in zip(fixed, places, strict=True)
+            )
 
             def scores_of(raw: Tensor, *varied: Tensor) -> Tensor:
                 merged = dict(enumerate(extras)) | dict(zip(learned, varied, strict=True))
@@ -105,20 +109,23 @@ class Blocks:
 
             sources = [_product(q, k.mT) * self.scale, *(extras[i] for i in learned)]
             weights = (scores_of(*sources) - _finite(logsumexp)[..., None]).exp()
-            scores_grad = weights * (self.drop(_product(grad, v.mT), tile, *extras) - common[..., None])
-            raw_grad, *others = pull_back(scores_of, sources, scores_grad)
+            scores_grad = weights * (self.drop(_product(grad, v.mT), tile, *extras) - delta[..., None])
+            raw_grad, *others = vjp(scores_of, sources, scores_grad)
             raw_grad, applied = (raw_grad * self.scale).to(q.dtype), self.drop(weights, tile, *extras).to(q.dtype)
             parts = _product(raw_grad, k), _shared_product(raw_grad, q, k), _shared_product(applied, grad, v)
             return [
-                *(put_at(x, 0, i, at(x, 0, i) + part) for x, i, part in zip(sums, places, parts, strict=False)),
+                *(
+                    dynamic_update(x, 0, i, dynamic_index(x, 0, i) + part)
+                    for x, i, part in zip(sums, places, parts, strict=False)
+                ),
                 *(x + part for x, part in zip(sums[3:], others, strict=True)),
             ]
 
         split = [
-            self._split(x, dim) for x, dim in zip((*inputs, logsumexp, grad, common), (0, 1, 1, 0, 0, 0), strict=True)
+            self._split(x, dim) for x, dim in zip((*inputs, logsumexp, grad, delta), (0, 1, 1, 0, 0, 0), strict=True)
         ]
         targets = [*split[:3], *(self.extras[i] for i in learned)]
-        grads = self._loop(body, [torch.zeros_like(wide(x)) for x in targets], *split)
+        grads = self._loop(body, [torch.zeros_like(upcast(x)) for x in targets], *split)
         grads = [x.to(target.dtype) for x, target in zip(grads, targets, strict=True)]
         return [*map(_join, grads[:3]), *grads[3:]]
 
@@ -127,9 +134,9 @@ def _join(x: Tensor) -> Tensor:
     return x.movedim(0, 2).flatten(2, 3)
 
 
-def _finite(peak: Tensor) -> Tensor:
+def _finite(row_max: Tensor) -> Tensor:
     """A row that is masked throughout gives zeros, not NaN."""
-    return torch.where(peak == -torch.inf, 0, peak)
+    return torch.where(row_max == -torch.inf, 0, row_max)
 
 
 def _bmm(a: Tensor, b: Tensor) -> Tensor:

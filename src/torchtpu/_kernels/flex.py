@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtpu._decompositions.table import positions, wide
+from torchtpu._decompositions.table import iota, upcast
 from torchtpu._kernels import blocks
 from torchtpu._kernels.blocks import BLOCK, Tile
 from torchtpu._torch_compat import flex_apply_mod, flex_has_blocks, flex_permute_strides
 
-_LN_2 = math.log(2)  # PyTorch's op counts in powers of two.
+_LN_2 = math.log(2)  # PyTorch's op gives its logsumexp in base 2.
 _PARTIAL, _FULL = 1, 2
 
 
@@ -24,13 +24,13 @@ def _kinds(counts: Tensor | None, columns: Tensor | None, width: int, kind: int)
     """A block mask's lists of columns, as a table that holds `kind` at each."""
     if counts is None or columns is None:
         return 0
-    listed = torch.where(positions(columns.size(-1), columns) < counts[..., None], columns.clamp(max=width), width)
+    listed = torch.where(iota(columns.size(-1), columns) < counts[..., None], columns.clamp(max=width), width)
     table = columns.new_zeros(*columns.shape[:-1], width + 1).scatter(-1, listed.long(), kind)[..., :width]
     return table.reshape((1,) * (4 - table.dim()) + table.shape)
 
 
 class _Flex:
-    """Its blocks are whole numbers of the mask's, near the size that suits the device."""
+    """Each of our blocks covers a whole number of the block mask's, and is as near to `BLOCK` as that allows."""
 
     def __init__(
         self, q: Tensor, k: Tensor, score_mod: Any, mask: Any, scale: float, score_buffers: Any, mask_buffers: Any
@@ -61,16 +61,16 @@ class _Flex:
         tensors = iter(extras)
         buffers = [next(tensors) if isinstance(x, Tensor) else x for x in self._buffers]
         last = [length - 1 for length in self._lengths]
-        places = [positions(len(scores), scores), positions(scores.size(1), scores)]
-        places += [tile.queries.clamp(max=last[0]), tile.keys.clamp(max=last[1])]
+        indices = [iota(len(scores), scores), iota(scores.size(1), scores)]
+        indices += [tile.queries.clamp(max=last[0]), tile.keys.clamp(max=last[1])]
 
         kinds = tile.of(extras[-1])
         for dim, unit in enumerate(self._units, 2):
             kinds = kinds.repeat_interleave(unit, dim) if kinds.size(dim) > 1 else kinds
-        passes_mask = flex_apply_mod(self._mask_mod, [], places, buffers[self._count :])
-        is_visible = (kinds >= _FULL) | ((kinds == _PARTIAL) & passes_mask)
+        is_full, is_partial = kinds >= _FULL, kinds == _PARTIAL
+        is_visible = is_full | (is_partial & flex_apply_mod(self._mask_mod, [], indices, buffers[self._count :]))
         is_visible = is_visible & (tile.queries <= last[0])[:, None] & (tile.keys <= last[1])
-        modified = flex_apply_mod(self._score_mod, [scores], places, buffers[: self._count])
+        modified = flex_apply_mod(self._score_mod, [scores], indices, buffers[: self._count])
         return torch.where(is_visible, modified.to(scores.dtype), -torch.inf)
 
     def rows(self, x: Tensor) -> Tensor:
@@ -95,8 +95,8 @@ def forward(
     mask_buffers: Any = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     flex = _Flex(q, k, score_mod, mask, scale, score_buffers, mask_buffers)
-    output, logsumexp, peak = (x[:, :, : q.size(2)] for x in flex.blocks.forward(*flex.inputs(q, k, v)))
-    return flex_permute_strides(output, q.stride()), (logsumexp / _LN_2).contiguous(), (peak / _LN_2).contiguous()
+    output, logsumexp, row_max = (x[:, :, : q.size(2)] for x in flex.blocks.forward(*flex.inputs(q, k, v)))
+    return flex_permute_strides(output, q.stride()), (logsumexp / _LN_2).contiguous(), (row_max / _LN_2).contiguous()
 
 
 def backward(
@@ -117,13 +117,13 @@ def backward(
 ) -> tuple[Any, ...]:
     flex = _Flex(q, k, score_mod, mask, scale, score_buffers, mask_buffers)
     grad = torch.zeros_like(output) if grad is None else grad
-    common = (wide(output) * wide(grad)).sum(-1) - (0 if logsumexp_grad is None else logsumexp_grad / _LN_2)
+    delta = (upcast(output) * upcast(grad)).sum(-1) - (0 if logsumexp_grad is None else logsumexp_grad / _LN_2)
     # PyTorch's joint graph gives the gradients of the score and the four positions, and then those of the buffers.
     wanted = [x is not None for x in joint.graph.output_node().args[0][5:]] if joint else [False] * len(score_buffers)
-    of_tensors = [counts for counts, x in zip(wanted, score_buffers, strict=True) if isinstance(x, Tensor)]
-    learned = [place for place, counts in enumerate(of_tensors) if counts]
-    logsumexp, grad, common = map(flex.rows, (logsumexp * _LN_2, grad, common))
-    grads = iter(flex.blocks.backward(flex.inputs(q, k, v), logsumexp, grad, common, learned))
+    of_tensors = [is_wanted for is_wanted, x in zip(wanted, score_buffers, strict=True) if isinstance(x, Tensor)]
+    learned = [place for place, is_wanted in enumerate(of_tensors) if is_wanted]
+    logsumexp, grad, delta = map(flex.rows, (logsumexp * _LN_2, grad, delta))
+    grads = iter(flex.blocks.backward(flex.inputs(q, k, v), logsumexp, grad, delta, learned))
     ours = [next(grads)[:, :, : x.size(2)].sum_to_size(x.shape).to(x.dtype) for x in (q, k, v)]
     laid_out = [flex_permute_strides(each, x.stride()) for each, x in zip(ours, (q, k, v), strict=True)]
-    return *laid_out, tuple(next(grads) if counts else None for counts in wanted)
+    return *laid_out, tuple(next(grads) if is_wanted else None for is_wanted in wanted)

@@ -16,7 +16,7 @@ from torchtpu._targets import aot, hardware
 
 JAX_VERSION = "0.10.2"
 
-Type = tuple[torch.dtype, tuple[int, ...]]
+ArrayType = tuple[torch.dtype, tuple[int, ...]]
 # Takes whether it is for a TPU, and arrays. Gives a flat sequence of arrays.
 Flat = Callable[..., Sequence[Any]]
 Portable = Callable[[list[Tensor]], list[Tensor]] | None
@@ -41,7 +41,7 @@ def has_tested_jax() -> bool:
     return any(jax.version.split(".")[:2] == JAX_VERSION.split(".")[:2] for jax in found)
 
 
-def type_of(x: Tensor) -> Type:
+def type_of(x: Tensor) -> ArrayType:
     return x.dtype, tuple(map(int, x.shape))
 
 
@@ -56,7 +56,7 @@ def line_of(function: Any) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "an unknown line"
 
 
-def _has_elements(described: Type) -> bool:
+def _has_elements(described: ArrayType) -> bool:
     return 0 not in described[1]
 
 
@@ -74,7 +74,7 @@ def as_on_the_chip() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def blamed(name: str, line: str, what: str) -> Iterator[None]:
+def attributing_errors(name: str, line: str, what: str) -> Iterator[None]:
     import_jax()
     try:
         yield
@@ -82,12 +82,12 @@ def blamed(name: str, line: str, what: str) -> Iterator[None]:
         raise RuntimeError(f"the kernel {name} at {line} failed to {what}: {type(error).__name__}: {error}") from error
 
 
-def _trace(function: Flat, inputs: Sequence[Type], for_tpu: bool, lowers: bool) -> tuple[list[Type], Any]:
+def _trace(function: Flat, inputs: Sequence[ArrayType], for_tpu: bool, lowers: bool) -> tuple[list[ArrayType], Any]:
     jax = import_jax()
     from jax._src import config
     from jax.experimental.pallas import tpu as pltpu
 
-    outputs: list[Type] = []
+    outputs: list[ArrayType] = []
 
     def kernel(*given: Any) -> list[Any]:
         rest = iter(given)
@@ -132,19 +132,21 @@ class Kernel:
     A rehearsal takes its values from `portable`, or else from Pallas's interpreter.
     """
 
-    def __init__(self, name: str, line: str, function: Flat, inputs: Sequence[Type], portable: Portable = None) -> None:
+    def __init__(
+        self, name: str, line: str, function: Flat, inputs: Sequence[ArrayType], portable: Portable = None
+    ) -> None:
         self._portable = portable
         self._name, self._line, self._function, self._inputs = name, line, function, inputs
-        self.outputs: list[Type] = []
-        self._core: _C.Kernel | None = None
-        self._blamed_for = functools.partial(blamed, name, line)
+        self.outputs: list[ArrayType] = []
+        self._native: _C.Kernel | None = None
+        self._attributing_errors = functools.partial(attributing_errors, name, line)
 
-    def describe(self) -> list[Type]:
-        with self._blamed_for("trace"):
+    def describe(self) -> list[ArrayType]:
+        with self._attributing_errors("trace"):
             return self.outputs or _trace(self._function, self._inputs, bool(_C.targets_tpu()), lowers=False)[0]
 
     def _build(self, for_tpu: bool, portable: Portable = None) -> _C.Kernel:
-        with self._blamed_for("trace" if for_tpu == bool(_C.targets_tpu()) else "trace for the CPU plugin"):
+        with self._attributing_errors("trace" if for_tpu == bool(_C.targets_tpu()) else "trace for the CPU plugin"):
             self.outputs, lowered = _trace(self._function, self._inputs, for_tpu, lowers=True)
         if for_tpu and aot.rehearsed:
             self._try_compiling(aot.rehearsed, lowered.as_text())
@@ -153,7 +155,7 @@ class Kernel:
 
     def _try_compiling(self, target: hardware.Slice, text: str) -> None:
         """A rehearsal compiles its programs when it is over, and could then not say which kernel was at fault."""
-        with self._blamed_for(f"compile for {target.name}"):
+        with self._attributing_errors(f"compile for {target.name}"):
             try:
                 aot.compile_for(target, text)
             except aot.MissingCompilerError:
@@ -169,12 +171,14 @@ class Kernel:
             return [torch.zeros(shape, dtype=dtype, device="tpu") for dtype, shape in self.outputs if 0 not in shape]
         return self._build(for_tpu=False).run(tensors, [])
 
-    def __call__(self, tensors: Sequence[Tensor], donors: Sequence[int] = ()) -> list[Tensor]:
-        if self._core is None:
+    def __call__(self, tensors: Sequence[Tensor], donated: Sequence[int] = ()) -> list[Tensor]:
+        if self._native is None:
             for_tpu = bool(_C.targets_tpu())
             is_rehearsed = for_tpu and _C.platform_name() != "tpu"
-            self._core = self._build(for_tpu, (self._portable or self._interpreted) if is_rehearsed else None)
+            self._native = self._build(for_tpu, (self._portable or self._interpreted) if is_rehearsed else None)
         places = [place for place, x in enumerate(tensors) if x.numel()]
-        results = iter(self._core.run([tensors[i] for i in places], [places.index(i) for i in donors if i in places]))
+        results = iter(
+            self._native.run([tensors[i] for i in places], [places.index(i) for i in donated if i in places])
+        )
         device = tensors[0].device if tensors else "tpu"
         return [torch.empty(x[1], dtype=x[0], device=device) if 0 in x[1] else next(results) for x in self.outputs]

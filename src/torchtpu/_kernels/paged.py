@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtpu import _C
-from torchtpu._decompositions.table import at, positions, repeat, wide
+from torchtpu._decompositions.table import dynamic_index, fori_loop, iota, upcast
 from torchtpu._kernels.lowering import Kernel, has_tested_jax, line_of, type_of
 from torchtpu._locations.origins import Origin
 from torchtpu._utils import environment
@@ -24,11 +24,11 @@ ROWS_IN_A_TILE = 32
 
 _KEYS_IN_A_BLOCK = 512  # Of the Pallas kernel.
 _LANES = 128
-_HIDDEN = -1e30  # Finite, so that a chunk with no visible key makes no NaN.
+_MASKED = -1e30  # Finite, so that a chunk with no visible key makes no NaN.
 
 
 class Paging(NamedTuple):
-    """Where a batch's tokens are, in int32. Those that only fill it up are at the start of page 0."""
+    """Where a batch's tokens are, in int32. Padding tokens are at the start of page 0."""
 
     positions: Tensor  # Of each token, in its sequence.
     owners: Tensor  # The sequence of each token.
@@ -82,18 +82,18 @@ class Attention:
             "num_kv_pages_per_block": min(max(_KEYS_IN_A_BLOCK // cache.shape[1], 1), paging.pages.shape[1]),
             "num_queries_per_block": min(ROWS_IN_A_TILE, len(query)),
         }
-        form = {"sm_scale": self.scale, "sliding_window": self.window, "soft_cap": self.cap}
-        return [ragged_paged_attention(query, cache, *places, vmem_limit_bytes=48 << 20, **form, **blocks)]
+        options = {"sm_scale": self.scale, "sliding_window": self.window, "soft_cap": self.cap}
+        return [ragged_paged_attention(query, cache, *places, vmem_limit_bytes=48 << 20, **options, **blocks)]
 
     def _within_the_window(self, paging: Paging, page_size: int) -> Paging:
-        """The kernel weighs what is behind the window by 0, but those pages may be another sequence's by now, and NaN.
+        """Replaces the pages before the sliding window by page 0, which belongs to no sequence.
 
-        Page 0, which belongs to no sequence, stands in for them.
+        The kernel multiplies them by 0, but another sequence may have reused them and left NaN there.
         """
         if not self.window:
             return paging
         first_seen = paging.lengths - paging.starts.diff() - (self.window - 1)
-        ends = (positions(paging.pages.size(1), paging.pages).int() + 1) * page_size
+        ends = (iota(paging.pages.size(1), paging.pages).int() + 1) * page_size
         return paging._replace(pages=torch.where(ends <= first_seen[:, None], 0, paging.pages))
 
     def by_pallas(self, query: Tensor, cache: Tensor, paging: Paging) -> Tensor:
@@ -105,40 +105,44 @@ class Attention:
         tensors = [widened, cache, *self._within_the_window(paging, cache.size(1))]
         types = list(map(type_of, tensors))
         kernel = Kernel("paged attention", line_of(self._pallas), self._pallas, types, _of_a_list(self.by_loops))
-        is_real = positions(tokens, query) < paging.starts[-1]
+        is_real = iota(tokens, query) < paging.starts[-1]
         (output,) = kernel(tensors)
         return torch.where(is_real[:, None, None], (output[:, ::2] if is_doubled else output)[:, :heads, :width], 0)
 
-    def _add_chunk(self, chunk: Tensor, sums: Tensor, totals: Tensor, peaks: Tensor, *fixed: Tensor) -> list[Tensor]:
+    def _add_chunk(
+        self, chunk: Tensor, sums: Tensor, row_sums: Tensor, row_maxes: Tensor, *fixed: Tensor
+    ) -> list[Tensor]:
         query, places, pages, cache = fixed
-        keys, values = wide(cache[at(pages, 1, chunk)]).flatten(1, 2).unflatten(2, (-1, 2)).unbind(3)
-        behind = places[..., None] - (chunk * keys.size(1) + positions(keys.size(1), keys))
-        is_visible = (behind >= 0) & (behind < self.window) if self.window else behind >= 0
+        keys, values = upcast(cache[dynamic_index(pages, 1, chunk)]).flatten(1, 2).unflatten(2, (-1, 2)).unbind(3)
+        distance = places[..., None] - (chunk * keys.size(1) + iota(keys.size(1), keys))
+        is_visible = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
         scores = torch.einsum("srhgd,skhd->shrgk", query, keys)
         scores = (scores / self.cap).tanh() * self.cap if self.cap else scores
-        scores = torch.where(is_visible[:, None, :, None], scores, _HIDDEN)
-        peak = torch.maximum(peaks, scores.amax(-1))
-        weights, fade = (scores - peak[..., None]).exp(), (peaks - peak).exp()
+        scores = torch.where(is_visible[:, None, :, None], scores, _MASKED)
+        row_max = torch.maximum(row_maxes, scores.amax(-1))
+        weights, rescale = (scores - row_max[..., None]).exp(), (row_maxes - row_max).exp()
         # What another sequence has left in a page may be NaN.
         added = torch.einsum("shrgk,skhd->shrgd", weights, torch.where(is_visible.any(1)[..., None, None], values, 0))
-        return [sums * fade[..., None] + added, totals * fade + weights.sum(-1), peak]
+        return [sums * rescale[..., None] + added, row_sums * rescale + weights.sum(-1), row_max]
 
-    def _add_tile(self, turn: Tensor, output: Tensor, query: Tensor, cache: Tensor, *rest: Tensor) -> list[Tensor]:
+    def _add_tile(self, i: Tensor, output: Tensor, query: Tensor, cache: Tensor, *rest: Tensor) -> list[Tensor]:
         paging = Paging(*rest)
-        tokens, pages_in_a_chunk = at(paging.tiles, 0, turn), max(KEYS_IN_A_CHUNK // cache.size(1), 1)
-        rows = (wide(query[tokens]) * self.scale).unflatten(2, (cache.size(2) // 2, -1))
+        tokens, pages_in_a_chunk = dynamic_index(paging.tiles, 0, i), max(KEYS_IN_A_CHUNK // cache.size(1), 1)
+        rows = (upcast(query[tokens]) * self.scale).unflatten(2, (cache.size(2) // 2, -1))
         pages = paging.pages[paging.owners[tokens[:, 0]]].unflatten(1, (-1, pages_in_a_chunk))
         places, zeros = paging.positions[tokens], torch.zeros_like(rows.transpose(1, 2)).contiguous()
         chunks = places.max() // (pages_in_a_chunk * cache.size(1)) + 1
-        start = [zeros, zeros[..., 0], zeros[..., 0] + _HIDDEN]
-        sums, totals, _ = repeat(chunks, self._add_chunk, start, [rows, places, pages, cache])
-        return [output.index_put((tokens,), (sums / totals[..., None]).transpose(1, 2).flatten(2, 3).to(output.dtype))]
+        start = [zeros, zeros[..., 0], zeros[..., 0] + _MASKED]
+        sums, row_sums, _ = fori_loop(chunks, self._add_chunk, start, [rows, places, pages, cache])
+        return [
+            output.index_put((tokens,), (sums / row_sums[..., None]).transpose(1, 2).flatten(2, 3).to(output.dtype))
+        ]
 
     def by_loops(self, query: Tensor, cache: Tensor, paging: Paging) -> Tensor:
         output = torch.zeros_like(query)
         if len(paging.tiles) == 1:
             return self._add_tile(paging.counts.new_zeros(()), output, query, cache, *paging)[0]
-        return repeat(paging.counts[1], self._add_tile, [output], [query, cache, *paging])[0]
+        return fori_loop(paging.counts[1], self._add_tile, [output], [query, cache, *paging])[0]
 
 
 def _of_a_list(attend: Callable[[Tensor, Tensor, Paging], Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtpu import _C
-from torchtpu._decompositions.table import at, aten, decomposes, expect, positions, put_at, repeat
+from torchtpu._decompositions.table import aten, decomposes, dynamic_index, dynamic_update, expect, fori_loop, iota
 
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float32: "f32", torch.int32: "i32"}
 _ROWS = 128  # The ragged size is rounded up to these, so that nearby sizes can share a program.
@@ -15,15 +15,15 @@ _ROWS = 128  # The ragged size is rounded up to these, so that nearby sizes can 
 
 def _by_groups(tensors: list[Tensor]) -> list[Tensor]:
     a, b, ends = tensors
-    group = torch.searchsorted(ends.long(), positions(len(a), a), right=True)
+    group = torch.searchsorted(ends.long(), iota(len(a), a), right=True)
 
-    def step(turn: Tensor, result: Tensor, a: Tensor, b: Tensor, group: Tensor) -> list[Tensor]:
-        mine = (group == turn)[:, None]
+    def step(i: Tensor, result: Tensor, a: Tensor, b: Tensor, group: Tensor) -> list[Tensor]:
+        in_group = (group == i)[:, None]
         if b.dim() == 3:
-            return [torch.where(mine, a @ at(b, 0, turn), result)]
-        return [put_at(result, 0, turn, torch.where(mine, a, 0).T @ torch.where(mine, b, 0))]
+            return [torch.where(in_group, a @ dynamic_index(b, 0, i), result)]
+        return [dynamic_update(result, 0, i, torch.where(in_group, a, 0).T @ torch.where(in_group, b, 0))]
 
-    return repeat(len(ends), step, [a.new_zeros(_result_shape(a, b, ends))], [a, b, group])
+    return fori_loop(len(ends), step, [a.new_zeros(_result_shape(a, b, ends))], [a, b, group])
 
 
 def _result_shape(a: Tensor, b: Tensor, ends: Tensor) -> tuple[int, ...]:
@@ -31,10 +31,13 @@ def _result_shape(a: Tensor, b: Tensor, ends: Tensor) -> tuple[int, ...]:
 
 
 def _ragged_dot_text(a: Tensor, b: Tensor, sizes: Tensor) -> str:
-    def spell(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+    def tensor_type(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
         return f"tensor<{'x'.join(map(str, shape))}x{_ELEMENTS[dtype]}>"
 
-    types, result = [spell(x.dtype, x.shape) for x in (a, b, sizes)], spell(a.dtype, _result_shape(a, b, sizes))
+    types, result = (
+        [tensor_type(x.dtype, x.shape) for x in (a, b, sizes)],
+        tensor_type(a.dtype, _result_shape(a, b, sizes)),
+    )
     summed, groups = (1, ", rhs_group_dimensions = [0]") if b.dim() == 3 else (0, "")
     level = ("DEFAULT", "HIGH", "HIGHEST")[_C.precision_in_force() if a.dtype == torch.float32 else 0]
     text = f"""(%a: {types[0]}, %b: {types[1]}, %sizes: {types[2]}) -> {result} {{
@@ -65,7 +68,7 @@ def _ragged(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     (result,) = _C.Kernel("grouped_mm", text, types, [(a.dtype, _result_shape(a, b, ends))], portable).run(
         [a, b, sizes], []
     )
-    return result if b.dim() == 2 else torch.where(positions(rows, a)[:, None] < ends[-1], result[:rows], 0)
+    return result if b.dim() == 2 else torch.where(iota(rows, a)[:, None] < ends[-1], result[:rows], 0)
 
 
 @decomposes(aten._grouped_mm.default)

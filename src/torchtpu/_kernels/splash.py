@@ -16,7 +16,7 @@ class Splash:
     def __call__(self, _for_tpu: bool, q: Any, k: Any, v: Any, visible: Any, *backward: Any) -> Any:
         """`visible` is over (batch, query, key), and may have sizes of 1. The rest is as in `attention.py`."""
         jax = import_jax()
-        # A row that sees nothing would give NaN. It is shown everything, and counts for nothing.
+        # A fully masked row would give NaN. So it is unmasked, and its output and gradient are set to 0.
         is_blank = ~visible.any(-1, keepdims=True)
         visible = jax.numpy.broadcast_to(visible | is_blank, (len(q), *visible.shape[1:]))
         if backward:

@@ -11,13 +11,13 @@ from torchtpu import _C
 
 
 def install() -> None:
-    atexit.register(_leave)
+    atexit.register(_at_exit)
     # A forked worker ends in os._exit, and calls no exit handler but these.
     if multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, _leave_worker, exitpriority=-sys.maxsize)
+        multiprocessing.util.Finalize(None, _at_worker_exit, exitpriority=-sys.maxsize)
 
 
-def _leave() -> None:
+def _at_exit() -> None:
     try:
         _finish(has_failed=hasattr(sys, "last_value"))
     finally:
@@ -25,7 +25,7 @@ def _leave() -> None:
             _C.fail_at_exit()
 
 
-def _leave_worker() -> None:
+def _at_worker_exit() -> None:
     end = os._exit
 
     def report_and_end(status: int) -> NoReturn:
@@ -39,7 +39,7 @@ def _leave_worker() -> None:
 
 
 def _finish(has_failed: bool) -> None:
-    """After an uncaught exception or Ctrl-C the status is settled, and no check is worth a long wait."""
+    """After an uncaught exception or Ctrl-C the process fails anyway, so it does not wait for pending checks."""
     try:
         _C.finish_checks(not has_failed)
     finally:

@@ -1,4 +1,4 @@
-"""Has torch.save write a draft, which takes the place of the file only when it is complete."""
+"""Makes torch.save atomic: it writes a temporary file, which replaces the target only when it is complete."""
 
 import contextlib
 import os
@@ -17,29 +17,29 @@ def install() -> None:
 
 @contextlib.contextmanager
 def _writing(open_target: Callable[[Any], Any], target: Any) -> Iterator[Any]:
-    with _draft_for(target) as draft:
-        with open_target(draft) as writer:
+    with _temporary_for(target) as temporary:
+        with open_target(temporary) as writer:
             yield writer
-        # No tensor depends on an assertion, which is there to keep a bad step out of just such a file.
+        # A failed assertion invalidates no tensor, but should still keep its step out of a checkpoint.
         _C.raise_failed_assertions()
 
 
 @contextlib.contextmanager
-def _draft_for(target: Any) -> Iterator[Any]:
-    if _C.is_rehearsing() or not _is_replaceable(target):  # A rehearsal has drafts of its own.
+def _temporary_for(target: Any) -> Iterator[Any]:
+    if _C.is_rehearsing() or not _is_replaceable(target):  # A rehearsal guards files in its own way.
         yield target
         return
     path = Path(os.path.realpath(target))
     is_beside = os.access(path.parent, os.W_OK)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent if is_beside else None) as folder:
-        draft = Path(folder, os.path.basename(target))  # An archive holds its file's name.
-        yield str(draft)
-        if not (is_beside and _rename(draft, path)):
-            shutil.copyfile(draft, path)
+        temporary = Path(folder, os.path.basename(target))  # An archive holds its file's name.
+        yield str(temporary)
+        if not (is_beside and _rename(temporary, path)):
+            shutil.copyfile(temporary, path)
 
 
 def _is_replaceable(target: Any) -> bool:
-    """A stream, a pipe or a device is not, and what cannot be written gets PyTorch's own error."""
+    """False for a stream, a pipe or a device, and for a path that cannot be written, which gets PyTorch's error."""
     if not isinstance(target, str | os.PathLike) or not isinstance(os.fspath(target), str):
         return False
     path = os.path.realpath(target)
@@ -50,16 +50,16 @@ def _is_replaceable(target: Any) -> bool:
     return os.path.isdir(os.path.dirname(path)) and os.access(os.path.dirname(path), os.W_OK)
 
 
-def _rename(draft: Path, path: Path) -> bool:
+def _rename(temporary: Path, path: Path) -> bool:
     """Gives false if that would cost the file its owner or its other names, or if it is a mount point."""
     try:
         if path.exists():
-            old, new = path.stat(), draft.stat()
+            old, new = path.stat(), temporary.stat()
             if old.st_nlink > 1 or (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
                 return False
             if old.st_mode != new.st_mode:
-                shutil.copymode(path, draft)
-        draft.replace(path)
+                shutil.copymode(path, temporary)
+        temporary.replace(path)
     except OSError:
         return False
     return True

@@ -1,1 +1,1 @@
-"""Runs a program here, records its work for a target that need not be, and reports what the compiler makes of it."""
+"""Runs a script here, records its programs for a target that may be absent, and reports what they would cost."""

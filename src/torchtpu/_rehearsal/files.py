@@ -1,7 +1,7 @@
 """Keeps a rehearsal's placeholders out of the user's files.
 
-Nobody can tell which bytes on the host came from a placeholder. So a file is written beside its place, and takes that
-place when it is closed only if no placeholder has been read by then. Text that is appended, or goes to a new file, is
+Nobody can tell which bytes on the host came from a placeholder. So writes go to a temporary file, which replaces
+its target on closing only if no placeholder has been read by then. Text that is appended, or goes to a new file, is
 taken for a log and left alone.
 """
 
@@ -21,14 +21,14 @@ from unittest import mock
 from torchtpu import _torch_compat
 
 
-class _Draft(io.FileIO):
+class _TemporaryFile(io.FileIO):
     def __init__(self, guard: "_Guard", path: str, mode: str) -> None:
         self._guard, self._path = guard, path
         if "x" in mode and os.path.exists(path):
             raise FileExistsError(path)
-        number, self._draft = tempfile.mkstemp(prefix=".rehearsal-", dir=os.path.dirname(path))
+        number, self._temporary = tempfile.mkstemp(prefix=".rehearsal-", dir=os.path.dirname(path))
         if os.path.exists(path) and "w" not in mode:
-            shutil.copyfile(path, self._draft)
+            shutil.copyfile(path, self._temporary)
         super().__init__(number, "a+" if "a" in mode else "r+")
 
     def write(self, data: Any) -> int:
@@ -39,25 +39,25 @@ class _Draft(io.FileIO):
         return size
 
     def close(self) -> None:
-        if self.closed or not hasattr(self, "_draft"):
+        if self.closed or not hasattr(self, "_temporary"):
             return
         super().close()
         if self._guard.is_tainted():
-            self._guard.remove(self._draft)
-            self._guard.kept.append(self._path)
+            self._guard.remove(self._temporary)
+            self._guard.not_written.append(self._path)
             return
         umask = os.umask(0o077)
         os.umask(umask)
         os.chmod(
-            self._draft, stat.S_IMODE(os.stat(self._path).st_mode) if os.path.exists(self._path) else 0o666 & ~umask
+            self._temporary, stat.S_IMODE(os.stat(self._path).st_mode) if os.path.exists(self._path) else 0o666 & ~umask
         )
-        self._guard.replace(self._draft, self._path)
+        self._guard.replace(self._temporary, self._path)
 
 
 class _Guard:
     def __init__(self, is_at_risk: Callable[[], bool], is_tainted: Callable[[], bool]) -> None:
         self._is_at_risk, self.is_tainted = is_at_risk, is_tainted
-        self.kept: list[str] = []
+        self.not_written: list[str] = []
         self.plain_open, self.replace, self.remove = io.open, os.replace, os.remove
         # Downloads and compilers' caches hold no placeholders, and their writers read them back.
         caches = ("~/.cache", *(os.environ.get(name) for name in ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE")))
@@ -75,16 +75,16 @@ class _Guard:
         is_log = writes and "b" not in mode and ("a" in mode or not os.path.exists(file))
         if not writes or is_log or ("r" in mode and not os.path.exists(file)):
             return self.plain_open(file, mode, buffering, *text_options, **options)
-        draft = io.BufferedRandom(_Draft(self, _real(file), mode))
+        temporary = io.BufferedRandom(_TemporaryFile(self, _real(file), mode))
         chosen = {name: value for name, value in options.items() if name in ("encoding", "errors", "newline")}
-        return draft if "b" in mode else io.TextIOWrapper(draft, *text_options[:3], **chosen)
+        return temporary if "b" in mode else io.TextIOWrapper(temporary, *text_options[:3], **chosen)
 
     def moving(self, move: Callable[..., Any]) -> Callable[..., Any]:
         """Savers write a file under another name, and then move it over the last one or rotate the old ones."""
 
         def guarded(source: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.kept and (_real(source) in self.kept or self._guards(source)):
-                return self.kept.append(_real(target))
+            if self.not_written and (_real(source) in self.not_written or self._guards(source)):
+                return self.not_written.append(_real(target))
             return move(source, target, *args, **kwargs)
 
         return guarded
@@ -115,7 +115,7 @@ class _Guard:
     def serializer(self, serialize: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
             return (
-                self.kept.append(_real(filename))
+                self.not_written.append(_real(filename))
                 if self.is_tainted()
                 else serialize(tensors, filename, *args, **kwargs)
             )
@@ -124,7 +124,7 @@ class _Guard:
 
     def skips_sharded_save(self, storage_writer: Any) -> bool:
         if self.is_tainted():
-            self.kept.append(_real(getattr(storage_writer, "path", "")))
+            self.not_written.append(_real(getattr(storage_writer, "path", "")))
         return self.is_tainted()
 
 
@@ -150,4 +150,4 @@ def guarding(is_at_risk: Callable[[], bool], is_tainted: Callable[[], bool], has
             stack.enter_context(_torch_compat.patched_sharded_save(guard.skips_sharded_save))
         for module, name, wrap in wrappers:
             stack.enter_context(mock.patch.object(module, name, wrap(getattr(module, name))))
-        yield guard.kept
+        yield guard.not_written

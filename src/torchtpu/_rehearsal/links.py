@@ -33,13 +33,13 @@ def _duration(transfer: Transfer, target: hardware.Slice) -> float:
 def project(instructions: Iterable[Instruction], target: hardware.Slice) -> Traffic:
     """The links carry one collective at a time."""
     traffic, links_free_at, computed = Traffic(), 0.0, 0
-    under_way: dict[Transfer, tuple[float, int]] = {}
+    in_flight: dict[Transfer, tuple[float, int]] = {}
     for instruction in instructions:
         for transfer in instruction.begins:
             links_free_at = max(links_free_at, traffic.seconds) + _duration(transfer, target)
-            under_way[transfer] = links_free_at, computed
+            in_flight[transfer] = links_free_at, computed
         for transfer in instruction.ends:
-            arrives_at, computed_before = under_way.pop(transfer)
+            arrives_at, computed_before = in_flight.pop(transfer)
             traffic.seconds = max(traffic.seconds, arrives_at)
             traffic.sent[transfer.kind] += transfer.sent_bytes
             traffic.overlapped[transfer.kind] += transfer.sent_bytes * (computed > computed_before)

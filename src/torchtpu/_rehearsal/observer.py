@@ -35,7 +35,7 @@ class Stop(BaseException):
 
 
 @dataclass(frozen=True)
-class Mark:
+class StepBoundary:
     """The counts at the end of a step."""
 
     launches: int
@@ -46,12 +46,12 @@ class Mark:
 
 @dataclass
 class Notes:
-    """What `Report.clear` forgets."""
+    """What has been recorded since the last `Report.clear`."""
 
     launches: list[_C.NotedLaunch] = field(default_factory=list)
     events: Counter[tuple[str, str]] = field(default_factory=Counter)  # By what happened, and at which line.
-    optimizer_steps: list[Mark] = field(default_factory=list)
-    model_calls: list[Mark] = field(default_factory=list)
+    optimizer_steps: list[StepBoundary] = field(default_factory=list)
+    model_calls: list[StepBoundary] = field(default_factory=list)
     samples: int = 0
     first_model_launch: int | None = None
 
@@ -92,7 +92,8 @@ class Observer:
     def watching(self, has_data: bool, target: hardware.Slice | None) -> Iterator[None]:
         startup.start()
         _C.begin_rehearsal(has_data, hidden_from_dynamo(self._observe))
-        # Kernels are lowered for one generation, and differ without data. A live chip is 1.
+        # This number is part of each kernel's key: 0 is the CPU plugin and 1 a live chip. A rehearsal has one for each
+        # generation, with and without data, because its kernels differ in those.
         number = 2 + has_data + 2 * (hardware.GENERATIONS.index(target.generation) + 1 if target else 0)
         targeted = _C.exchange_targets_tpu(number * self._for_tpu)
         aot.rehearsed = target if self._for_tpu else None
@@ -168,12 +169,12 @@ class Observer:
             self._forward_origins[number] = origin
         return origin
 
-    def _mark(self) -> Mark:
-        return Mark(len(self.notes.launches), len(self.programs), self.notes.samples, self.notes.events.copy())
+    def _boundary(self) -> StepBoundary:
+        return StepBoundary(len(self.notes.launches), len(self.programs), self.notes.samples, self.notes.events.copy())
 
     def _begin_model_call(self, root: torch.nn.Module, arguments: object) -> None:
         self._names[root] = {id(module): name for name, module in root.named_modules()}
-        self._weigh()
+        self._measure_state()
         size = sum(parameter.numel() for parameter in root.parameters())
         if size == 0 or size < self._largest_model:
             return
@@ -181,7 +182,7 @@ class Observer:
         self._is_in_step |= torch.is_grad_enabled() and bool(self._optimizers)
         if self.notes.first_model_launch is None:
             self.notes.first_model_launch = len(self.notes.launches)
-        self.notes.model_calls.append(self._mark())
+        self.notes.model_calls.append(self._boundary())
         self.notes.samples += next(
             (len(x) for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.dim()), 0
         )
@@ -200,10 +201,10 @@ class Observer:
         self._collect()
         self._has_optimizer, self._is_in_step = True, False
         self._optimizers.setdefault(optimizer, len(self._optimizers))
-        self._weigh()
+        self._measure_state()
         if self._optimizers[optimizer] > min(self._optimizers.values()):
             return
-        self.notes.optimizer_steps.append(self._mark())
+        self.notes.optimizer_steps.append(self._boundary())
         devices = {parameter.device.type for group in optimizer.param_groups for parameter in group["params"]}
         self.trains_on_cpu = devices == {"cpu"}
         if self.trains_on_cpu and self._stops_when_steady and not self.notes.launches:
@@ -211,16 +212,16 @@ class Observer:
         if reason := self._reason_to_stop(self.notes.optimizer_steps):
             self._stop(reason)
 
-    def _reason_to_stop(self, marks: list[Mark]) -> str:
-        if not self._stops_when_steady or len(marks) <= _STEADY_STEPS + 1:
+    def _reason_to_stop(self, boundaries: list[StepBoundary]) -> str:
+        if not self._stops_when_steady or len(boundaries) <= _STEADY_STEPS + 1:
             return ""
         # A loop without reads launches several steps at once.
-        cuts = [b for a, b in itertools.pairwise(marks) if b.launches > a.launches]
+        cuts = [b for a, b in itertools.pairwise(boundaries) if b.launches > a.launches]
         if len(cuts) > _STEADY_STEPS and cuts[-1].programs == cuts[-1 - _STEADY_STEPS].programs:
             return "its steps had become steady"
-        return f"it still made new programs after {len(marks)} steps" if len(cuts) > _MOST_UNSTEADY_STEPS else ""
+        return f"it still made new programs after {len(boundaries)} steps" if len(cuts) > _MOST_UNSTEADY_STEPS else ""
 
-    def _weigh(self) -> None:
+    def _measure_state(self) -> None:
         weights = _storages(x for root in self._names for x in (*root.parameters(), *root.buffers()))
         weights |= _storages(x for o in self._optimizers for group in o.param_groups for x in group["params"])
         state = _storages(x for o in self._optimizers for entry in o.state.values() for x in tree_leaves(entry))

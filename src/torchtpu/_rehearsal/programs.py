@@ -20,7 +20,7 @@ class Compiled:
     seconds: float
     instructions: list[hlo.Instruction] = field(default_factory=list)
     kernels: list[hlo.Kernel] = field(default_factory=list)
-    refusal: str = ""  # The compiler's words, if the program is too large for the chip.
+    refusal: str = ""  # The compiler's message, if the program is too large for the chip.
 
 
 class Program:

@@ -54,7 +54,7 @@ class Report:
     @property
     def programs(self) -> list[Program]:
         """In the order of their first launch."""
-        self._catch_up()
+        self._collect_programs()
         counts = Counter(launch.program for launch in self._observer.notes.launches)
         for number, count in counts.items():
             self._all[number].launches = count
@@ -111,7 +111,7 @@ class Report:
             "costliest_ops": self._costliest(step),
             "kernels": self.kernels,
             "advice": advice.for_step(step.launches, step.events, tpus.generation if tpus else None),
-            **self._held_back(),
+            **self._placeholder_effects(),
             "notes": self._remarks(any(program._compiled.refusal for program in self.programs)),
         }
 
@@ -129,15 +129,15 @@ class Report:
             "chips": self._target.chips,
             "programs": [{"launches": program.launches} for program in self.programs],
             "advice": advice.for_step(step.launches, step.events, None),
-            **self._held_back(),
+            **self._placeholder_effects(),
             "notes": [f"Memory, times and kernels are left out, because {why}.", *self._remarks(has_refusal=False)],
         }
 
-    def _held_back(self) -> dict[str, list[str]]:
+    def _placeholder_effects(self) -> dict[str, list[str]]:
         reads = [line for event, line in self._observer.notes.events if event == "placeholder read"]
         return {"placeholder_reads": reads, "files_not_written": self._files}
 
-    def _catch_up(self) -> None:
+    def _collect_programs(self) -> None:
         self._observer.flush()
         self._all += (Program(noted, self._target) for noted in self._observer.programs[len(self._all) :])
 
@@ -155,17 +155,17 @@ class Report:
         return [self._all[launch.program].hbm_bytes + launch.other_bytes for launch in self._observer.notes.launches]
 
     def _step(self) -> Step:
-        self._catch_up()
+        self._collect_programs()
         notes = self._observer.notes
-        marks = notes.optimizer_steps or notes.model_calls
-        # A step is launched after its mark, so the launches between two marks are those of the step before.
-        cuts = [i for i in range(1, len(marks)) if marks[i].launches > marks[i - 1].launches]
+        boundaries = notes.optimizer_steps or notes.model_calls
+        # A step is launched after its boundary, so the launches between two boundaries belong to the earlier step.
+        cuts = [i for i in range(1, len(boundaries)) if boundaries[i].launches > boundaries[i - 1].launches]
         if len(cuts) >= 2:
-            first, last = marks[cuts[-2]], marks[cuts[-1]]
+            first, last = boundaries[cuts[-2]], boundaries[cuts[-1]]
             count, launches = cuts[-1] - cuts[-2], notes.launches[first.launches : last.launches]
             events, samples = last.events - first.events, last.samples - first.samples
         else:
-            count, launches = max(len(marks), 1), notes.launches[notes.first_model_launch :]
+            count, launches = max(len(boundaries), 1), notes.launches[notes.first_model_launch :]
             events, samples = notes.events, notes.samples
         programs = Counter(self._all[launch.program] for launch in launches)
         return Step(
@@ -267,8 +267,8 @@ def observing(observer: Observer, run: bool, target: hardware.Slice | None = Non
         def is_at_risk() -> bool:
             return has_ranks or not run or is_tainted()
 
-        with files.guarding(is_at_risk, is_tainted, has_ranks) as kept:
-            yield kept
+        with files.guarding(is_at_risk, is_tainted, has_ranks) as not_written:
+            yield not_written
 
 
 @contextlib.contextmanager
@@ -287,7 +287,7 @@ def rehearse(target: str, run: bool = False, *, max_launches: int = MAX_LAUNCHES
         with observing(observer, run, parsed.slice) as report._files:
             yield report
     except Stop:
-        lines = report._held_back()["placeholder_reads"]
+        lines = report._placeholder_effects()["placeholder_reads"]
         hint = f"; a loop may be waiting on the placeholders read at {', '.join(sorted(lines))}" if lines else ""
         raise RuntimeError(f"the rehearsal was stopped, because {observer.stopped_because}{hint}") from None
     _C.drain()

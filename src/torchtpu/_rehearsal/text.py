@@ -1,4 +1,4 @@
-"""Reports as rows of words, and those as tables for a terminal."""
+"""Turns a report into tables, and prints those for a terminal."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -47,18 +47,20 @@ def _through_jax(body: Any, grid: Any, arguments: list[Any], options: Any, for_t
     return [x._jax_arr[tuple(map(slice, shapes[i]))] for i, x in outputs.items()]
 
 
-class _Twin:
-    """A user's kernel again, for Pallas. It is not autotuned, since that needs a chip to time it on."""
+class _PallasKernel:
+    """A copy of a user's kernel for Helion's Pallas backend. It is not autotuned, since that needs a chip."""
 
-    def __init__(self, theirs: Any, target: int) -> None:
-        settings = copy.copy(theirs.settings)
+    def __init__(self, original: Any, target: int) -> None:
+        settings = copy.copy(original.settings)
         settings.backend, settings.autotune_effort, settings.pallas_interpret = "pallas", "none", not target
-        self._helion = type(theirs)(theirs.fn, configs=theirs.configs[:1], settings=settings, key=theirs._key_fn)
-        self._name, self._line = theirs.name, line_of(theirs.fn)
+        self._helion = type(original)(
+            original.fn, configs=original.configs[:1], settings=settings, key=original._key_fn
+        )
+        self._name, self._line = original.name, line_of(original.fn)
         self._kernels: dict[object, Kernel] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        with lowering.blamed(self._name, self._line, "compile in Helion"), lowering.as_on_the_chip():
+        with lowering.attributing_errors(self._name, self._line, "compile in Helion"), lowering.as_on_the_chip():
             bound = self._helion.bind(arguments)
             bound.ensure_config_exists(arguments)
         with torch.no_grad():
@@ -89,10 +91,10 @@ def apply(module: Any) -> None:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def on_the_device(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        twins, target = vars(kernel).setdefault("_tpu_twins", {}), _C.targets_tpu()
-        if target not in twins:
-            twins[target] = _Twin(kernel, target)
-        return twins[target](*kernel.normalize_args(*args, **kwargs))
+        by_target, target = vars(kernel).setdefault("_tpu_kernels", {}), _C.targets_tpu()
+        if target not in by_target:
+            by_target[target] = _PallasKernel(kernel, target)
+        return by_target[target](*kernel.normalize_args(*args, **kwargs))
 
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = any(isinstance(x, Tensor) and x.device.type == "tpu" for x in tree_leaves((args, kwargs)))

@@ -124,7 +124,7 @@ export_stablehlo: Callable[..., Any]
 forbid_compiles: Callable[..., Any]
 rehearse: Callable[..., Any]
 
-# To keep `import torch` quick.
+# Imported on first access, to keep `import torch` quick.
 _IMPORTED_AT_FIRST_USE = {
     "compare_with_cpu": "torchtpu._debug.numerics",
     "detect_nonfinite": "torchtpu._debug.numerics",

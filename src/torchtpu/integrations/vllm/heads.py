@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-_FAMILIES = ("llama", "mistral")
+_MODEL_TYPES = ("llama", "mistral")
 
 
 @functools.cache
@@ -18,7 +18,7 @@ def pad_configurations() -> None:
 
     def pad_and_verify(self: Any, parallel: Any) -> None:
         config, ranks = self.hf_text_config, parallel.tensor_parallel_size
-        if config.model_type in _FAMILIES:
+        if config.model_type in _MODEL_TYPES:
             shared, group = config.num_key_value_heads, config.num_attention_heads // config.num_key_value_heads
             if shared % ranks and (ranks % shared or shared * group % ranks):
                 config.head_dim, config.has_spare_heads = self.get_head_size(), True

@@ -31,7 +31,7 @@ class _Pass(torch.nn.Module):
 
     def forward(self, settings: Tensor, ids: Tensor, lasts: Tensor, *rest: Tensor) -> list[Tensor]:
         paging = Paging(*rest)
-        # Dynamo would make constants of a rank's own numbers, so that the ranks' programs differ.
+        # Dynamo would specialize on numbers that differ by rank, and the ranks' programs would then differ.
         with set_forward_context(paging, self._config), torch.compiler.set_stance("force_eager"):
             hidden = self.model(input_ids=ids.long(), positions=paging.positions.long())
         logits = self.model.compute_logits(hidden[lasts]).float()

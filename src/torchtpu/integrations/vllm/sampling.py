@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import repeat
+from torchtpu._decompositions.table import fori_loop
 from torchtpu.integrations.vllm.batches import Request
 
 GREEDY = (0.0, 0.0, 1.0, 0.0, 0.0)
@@ -22,32 +22,34 @@ def settings_of(request: Request) -> tuple[float, ...]:
 
 def _loop(count: Tensor, body: Callable[..., list[Tensor]], state: list[Tensor], fixed: Sequence[Tensor]) -> Tensor:
     if not count.is_cpu:
-        return repeat(count, body, state, fixed)[0]
-    for turn in torch.arange(int(count)):
-        state = body(turn, *state, *fixed)
+        return fori_loop(count, body, state, fixed)[0]
+    for i in torch.arange(int(count)):
+        state = body(i, *state, *fixed)
     return state[0]
 
 
-def _keep_largest(odds: Tensor, weights: Tensor, goal: Tensor, is_asked: Tensor) -> Tensor:
-    """Keeps the fewest largest odds whose weights reach `goal`. The bar is found bit by bit, which spares a sort."""
+def _keep_largest(probs: Tensor, weights: Tensor, goal: Tensor, is_asked: Tensor) -> Tensor:
+    """Keeps the fewest largest `probs` whose weights reach `goal`. A binary search on their bits avoids a sort."""
 
-    def try_bit(turn: Tensor, bar: Tensor, bits: Tensor, weights: Tensor, goal: Tensor) -> list[Tensor]:
-        higher = bar | (torch.ones_like(bar) << (_BITS - 1 - turn).int())
-        return [torch.where(torch.where(bits >= higher, weights, 0).sum(1, keepdim=True) >= goal, higher, bar)]
+    def try_bit(i: Tensor, threshold: Tensor, bits: Tensor, weights: Tensor, goal: Tensor) -> list[Tensor]:
+        higher = threshold | (torch.ones_like(threshold) << (_BITS - 1 - i).int())
+        return [torch.where(torch.where(bits >= higher, weights, 0).sum(1, keepdim=True) >= goal, higher, threshold)]
 
-    bits = odds.view(torch.int32)
-    bar = _loop(is_asked.any() * _BITS, try_bit, [torch.zeros_like(goal, dtype=torch.int32)], [bits, weights, goal])
-    return torch.where((bits >= bar) | ~is_asked, odds, 0)
+    bits = probs.view(torch.int32)
+    threshold = _loop(
+        is_asked.any() * _BITS, try_bit, [torch.zeros_like(goal, dtype=torch.int32)], [bits, weights, goal]
+    )
+    return torch.where((bits >= threshold) | ~is_asked, probs, 0)
 
 
 def _draw(_turn: Tensor, greedy: Tensor, logits: Tensor, settings: Tensor) -> list[Tensor]:
-    temperature, top_k, top_p, min_p, chance = settings[..., None].unbind(1)
-    odds = ((logits - logits.amax(1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)).exp()
-    odds = torch.where(odds >= min_p, odds, 0)
-    odds = _keep_largest(odds, torch.ones_like(odds), top_k, top_k > 0)
-    odds = _keep_largest(odds, odds, top_p * odds.sum(1, keepdim=True), top_p < 1)
-    sums = odds.cumsum(1)
-    is_past = (sums >= chance * sums[:, -1:]) & (odds > 0)
+    temperature, top_k, top_p, min_p, uniform = settings[..., None].unbind(1)
+    probs = ((logits - logits.amax(1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)).exp()
+    probs = torch.where(probs >= min_p, probs, 0)
+    probs = _keep_largest(probs, torch.ones_like(probs), top_k, top_k > 0)
+    probs = _keep_largest(probs, probs, top_p * probs.sum(1, keepdim=True), top_p < 1)
+    sums = probs.cumsum(1)
+    is_past = (sums >= uniform * sums[:, -1:]) & (probs > 0)
     # Sums are rounded in more than one order, so the very end may belong to no token.
     return [torch.where((temperature[:, 0] > 0) & is_past.any(1), is_past.int().argmax(1), greedy)]
 

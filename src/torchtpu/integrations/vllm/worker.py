@@ -38,7 +38,7 @@ class TpuWorker(WorkerBase):
         self.device = torch.device("tpu", self.local_rank)
         tpu.set_device(self.device)
         if _C.is_rehearsing():
-            MessageQueue.wait_until_ready = lambda _: None  # The other ranks are only played.
+            MessageQueue.wait_until_ready = lambda _: None  # The other ranks do not exist.
         with set_current_vllm_config(self.vllm_config):
             method = self.distributed_init_method
             init_distributed_environment(size, self.rank, method, self.local_rank, process_group.NAME)
@@ -52,7 +52,7 @@ class TpuWorker(WorkerBase):
         # As one program, loading would take long to compile and hold each weight twice.
         with set_current_vllm_config(self.vllm_config), tpu.set_eager_mode(tpu.EagerMode.STRICT):
             self._model = loader.load_model(vllm_config=self.vllm_config, model_config=self.model_config)
-            # A weight that was loaded in parts is joined at its first read, which would set the first pass apart.
+            # A weight that was loaded in parts is joined at its first read, so the first pass would be another program.
             for weight in self._model.state_dict().values():
                 weight.clone()
         if not _C.targets_tpu():
