@@ -46,7 +46,7 @@ def test_the_reference_has_each_public_name_and_variable_and_no_other():
     rows = re.findall(r"^\|(.*)\|(.*)\|$", reference.split("## `torch.tpu`")[1].split("\n## ")[0], re.M)
     listed = {name for first, second in rows for name in re.findall(r"`(\w+)", first if "`" in first else second)}
     assert listed == set(torch.tpu.__all__)
-    sources = (path.read_text() for pattern in ("src/**/*.py", "csrc/*/*.cpp") for path in ROOT.glob(pattern))
+    sources = (path.read_text() for pattern in ("src/**/*.py", "csrc/**/*.cpp") for path in ROOT.glob(pattern))
     assert set(re.findall(r"TORCH_TPU_\w+", "".join(sources))) == set(re.findall(r"TORCH_TPU_\w+", reference))
 
 

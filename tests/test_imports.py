@@ -23,19 +23,38 @@ PATHS = {
 }
 TREES = {module: ast.parse(path.read_text()) for module, path in PATHS.items()}
 
-# From the bottom up. A part may import those of the rows before its own.
-LAYERS = [
-    {"_torch_compat", "_utils", "_locations"},
-    {"_targets", "_decompositions", "_optimizers", "_late_errors"},
-    {"_cache"},
-    {"_runtime"},
-    {"_kernels", "_distributed", "_debug"},
-    {"_compile", "_rehearsal"},
-    {"tpu"},
-    {"integrations", "_commands"},
-    {"_autoload", "_moved", "__main__"},
-    {"__init__"},
-]
+# Any part but these themselves may import them.
+BASE = {"_torch_compat", "_utils", "_locations"}
+# What else each part may import, from the bottom up.
+MAY_IMPORT = {
+    "_torch_compat": set(),
+    "_utils": set(),
+    "_locations": set(),
+    "_targets": set(),
+    "_decompositions": set(),
+    "_optimizers": set(),
+    "_late_errors": set(),
+    "_cache": {"_targets"},
+    "_runtime": {"_targets", "_cache"},
+    "_distributed": {"_targets", "_runtime"},
+    "_debug": {"_runtime"},
+    "_kernels": {"_targets", "_runtime", "_decompositions"},
+    "_compile": {"_runtime", "_decompositions", "_kernels"},
+    "_rehearsal": {"_targets", "_cache", "_runtime", "_distributed"},
+    "tpu": {"_targets", "_runtime"},
+    "integrations": {"_targets", "_distributed", "_decompositions", "_kernels", "tpu"},
+    "_commands": {"_targets", "_cache", "_runtime", "_rehearsal", "tpu"},
+    "_moved": set(),
+    "_autoload": {"_targets"},
+    "__main__": {"_commands"},
+    "__init__": {"_autoload", "_moved"},
+}
+# What these may import too, but only when it is first needed, so that `import torch` stays quick.
+MAY_IMPORT_LATER = {
+    "tpu": {"_debug", "_kernels", "_compile", "_rehearsal"},
+    "_moved": {"_targets", "_runtime", "_debug"},
+    "_autoload": set(MAY_IMPORT) - {"_commands", "_moved", "_autoload", "__main__", "__init__"},
+}
 
 
 def part_of(module):
@@ -53,10 +72,12 @@ def names_imported(tree):
             yield node.value
 
 
-def imports_of(module):
+def imports_of(module, only_at_top=False):
     """Our modules that `module` imports, with the packages around them that are not around `module` too."""
-    found = set()
-    for name in names_imported(TREES[module]):
+    found, tree = set(), TREES[module]
+    if only_at_top:
+        tree = ast.Module([node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)], [])
+    for name in names_imported(tree):
         prefixes = [name.rsplit(".", cut)[0] for cut in range(name.count(".") + 1)]
         ours = [prefix for prefix in prefixes if prefix in PATHS]
         found.update(x for x in ours if not module.startswith(f"{x}.") or (x == ours[0] and x != "torchtpu"))
@@ -74,9 +95,13 @@ def test_imports_inside_functions_and_by_name_are_seen():
 
 @pytest.mark.parametrize("part", sorted({part_of(module) for module in PATHS}))
 def test_pythons_arrows_point_down(part):
-    (row,) = (row for row, parts in enumerate(LAYERS) if part in parts)
-    imported = {part_of(other) for module in PATHS if part_of(module) == part for other in imports_of(module)}
-    assert imported - {part} <= set().union(*LAYERS[:row])
+    def imported(**options):
+        return {part_of(other) for x in PATHS if part_of(x) == part for other in imports_of(x, **options)} - {part}
+
+    allowed = MAY_IMPORT[part] | (set() if part in BASE else BASE)
+    assert imported(only_at_top=True) <= allowed
+    assert imported() <= allowed | MAY_IMPORT_LATER.get(part, set())
+    assert imported() <= set(list(MAY_IMPORT)[: list(MAY_IMPORT).index(part)])
 
 
 def test_each_package_says_its_job():
