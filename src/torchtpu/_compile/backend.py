@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch.utils._pytree import tree_leaves
 
-from torchtpu import _startup
 from torchtpu._compile import stages
 from torchtpu._compile.partition import partition
-from torchtpu._compile.replay import Role
+from torchtpu._compile.replay import Phase
+from torchtpu._runtime import startup
+from torchtpu._torch_compat import aot_autograd, boxed, count_user_outputs, disable_donated_buffers, tree_leaves
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
 
@@ -22,24 +21,20 @@ def uses_tpu(graph: fx.GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and value.device.type == "tpu" for value in values)
 
 
-def _compile(role: Role, graph: fx.GraphModule, _inputs: object) -> Callable[[list[Any]], Any]:
-    _startup.start()
-    context = torch._guards.TracingContext.try_get()
-    visible = None
-    if role is Role.FORWARD and context and context.fw_metadata:
-        # The outputs after these are saved for the backward pass, and nobody else sees them.
-        visible = context.fw_metadata.num_forward
-        # Ours never overwrites what was saved, so `retain_graph` need not be refused.
-        context.fw_metadata.bw_donated_idxs = []
-    forward = stages.build(graph, role, 0 if role is Role.BACKWARD else visible)
+def _compile(phase: Phase, graph: fx.GraphModule, _inputs: object) -> Callable[[list[Any]], Any]:
+    startup.start()
+    user_outputs = None
+    if phase is Phase.FORWARD:
+        user_outputs = count_user_outputs()
+        disable_donated_buffers()  # Our backward pass never overwrites what was saved.
+    compiled = stages.build(graph, phase, 0 if phase is Phase.BACKWARD else user_outputs)
 
     def run(arguments: list[Any]) -> Any:
-        results = forward(*arguments)
+        results = compiled(*arguments)
         arguments.clear()
         return results
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return boxed(run)
 
 
 def tpu(
@@ -49,9 +44,9 @@ def tpu(
     if mode not in (None, *_MODES):
         raise ValueError(f"expected the mode to be one of {', '.join(_MODES)}, got {mode!r}")
     return aot_autograd(
-        fw_compiler=partial(_compile, Role.FORWARD),
-        bw_compiler=partial(_compile, Role.BACKWARD),
-        inference_compiler=partial(_compile, Role.INFERENCE),
+        fw_compiler=partial(_compile, Phase.FORWARD),
+        bw_compiler=partial(_compile, Phase.BACKWARD),
+        inference_compiler=partial(_compile, Phase.INFERENCE),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )(graph, inputs)

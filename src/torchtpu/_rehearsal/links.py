@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from torchtpu import _chips
 from torchtpu._rehearsal.hlo import Instruction, Transfer
+from torchtpu._targets import hardware
 
 _HOP_SECONDS = 1e-6
 
@@ -24,22 +24,22 @@ class Traffic:
     seconds: float = 0  # Of compute, and of the waits for collectives.
 
 
-def _duration(transfer: Transfer, target: _chips.Target) -> float:
+def _duration(transfer: Transfer, target: hardware.Slice) -> float:
     share = 1 if target.wraps_around else 0.5
     hops = sum(side - 1 for side in target.shape) / (2 * share)
     return transfer.sent_bytes / (share * target.generation.link_bytes_per_second) + hops * _HOP_SECONDS
 
 
-def project(instructions: Iterable[Instruction], target: _chips.Target) -> Traffic:
+def project(instructions: Iterable[Instruction], target: hardware.Slice) -> Traffic:
     """The links carry one collective at a time."""
     traffic, links_free_at, computed = Traffic(), 0.0, 0
-    under_way: dict[Transfer, tuple[float, int]] = {}
+    in_flight: dict[Transfer, tuple[float, int]] = {}
     for instruction in instructions:
         for transfer in instruction.begins:
             links_free_at = max(links_free_at, traffic.seconds) + _duration(transfer, target)
-            under_way[transfer] = links_free_at, computed
+            in_flight[transfer] = links_free_at, computed
         for transfer in instruction.ends:
-            arrives_at, computed_before = under_way.pop(transfer)
+            arrives_at, computed_before = in_flight.pop(transfer)
             traffic.seconds = max(traffic.seconds, arrives_at)
             traffic.sent[transfer.kind] += transfer.sent_bytes
             traffic.overlapped[transfer.kind] += transfer.sent_bytes * (computed > computed_before)

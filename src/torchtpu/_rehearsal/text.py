@@ -1,9 +1,9 @@
-"""Reports as rows of words, and those as tables for a terminal."""
+"""Turns a report into tables, and prints those for a terminal."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from torchtpu._tables import align, duration, printable, size
+from torchtpu._utils.formatting import align, duration, printable, size
 
 Data = dict[str, Any]  # A report's, which lacks the compiler's figures if it was only recorded.
 Table = tuple[str, list[list[str]]]  # A title, and rows under a header.
