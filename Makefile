@@ -93,6 +93,20 @@ stress-ranks: build
 sweep: build
 	cd tests && $(BIN)/python -m sweep --page ../docs/ops.md
 
+# The base sees .venv's packages but not its .pth files, one of which would give it this tree's torchtpu.
+.PHONY: compare-programs
+compare-programs: COMMIT = $(or $(shell git rev-parse --verify --quiet '$(BASE)^{commit}'),$(error Name a commit: BASE=<commit>))
+compare-programs: TREE = $(CURDIR)/build/emitted/$(COMMIT)
+compare-programs: build
+	test -e $(TREE)/.venv/built || { \
+		mkdir -p $(TREE) && git archive $(COMMIT) | tar -x -C $(TREE) && cd $(TREE) && $(PYTHON) -m venv .venv && \
+		echo $(CURDIR)/.venv/$(PACKAGES) > .venv/$(PACKAGES)/base.pth && \
+		.venv/bin/pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/editable --editable . && \
+		touch .venv/built; }
+	set -f && cd tests && $(BIN)/python -m emitted record --tree $(TREE) ../build/emitted/before $(CASES)
+	set -f && cd tests && $(BIN)/python -m emitted record ../build/emitted/after $(CASES)
+	cd tests && $(BIN)/python -m emitted compare ../build/emitted/before ../build/emitted/after
+
 benchmark: build
 	$(BIN)/python benchmarks/timing.py mlp,llama,bert,resnet jax cpu tpu-strict tpu-fused tpu-compiled
 	$(BIN)/python benchmarks/timing.py mlp jax inductor tpu-compiled tpu-compiled-all
