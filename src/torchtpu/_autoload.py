@@ -14,11 +14,14 @@ from torchtpu import _torch_compat
 from torchtpu._targets import platforms
 
 _installed = False
+_was_imported_by_torch = False
 
 
 def on_import() -> None:
     """An import by the user always installs the device. One by PyTorch's autoload leaves that to `autoload`."""
-    if not _torch_compat.is_autoloading():
+    global _was_imported_by_torch
+    _was_imported_by_torch = _torch_compat.is_autoloading()
+    if not _was_imported_by_torch:
         install()
 
 
@@ -28,6 +31,10 @@ def autoload() -> None:
         return
     if os.environ.get("TORCH_TPU_PLATFORM") or platforms.count_chips() or not _has_gpu():
         install()
+    elif _was_imported_by_torch:
+        # Otherwise the user's own `import torchtpu` would find the package loaded, and do nothing.
+        for name in [name for name in sys.modules if name.partition(".")[0] == "torchtpu"]:
+            del sys.modules[name]
 
 
 def _has_gpu() -> bool:

@@ -45,7 +45,7 @@ class Trainer:
         return loss
 
 
-@pytest.mark.parametrize("warm_up", itertools.product([False, True], repeat=2), ids=str)
+@pytest.mark.parametrize("warm_up", list(itertools.product([False, True], repeat=2)), ids=str)
 def test_reading_the_loss_at_irregular_steps_compiles_nothing(warm_up):
     def run(trainer, reads):
         return [trainer.step().item() if read else trainer.step() is None for read in reads]
@@ -60,6 +60,16 @@ def test_reading_the_loss_at_irregular_steps_compiles_nothing(warm_up):
     assert torch.tpu.stats()["launches"] - before["launches"] == len(reads) + (not warm_up[1])
     # Even those that a borrowed program did not give.
     assert_close(*([p.grad for p in trainer.model.parameters()] for trainer in (ours, theirs)), rtol=1e-3, atol=1e-5)
+
+
+def test_a_step_that_borrows_is_counted_apart_from_the_cache_hits():
+    trainer = Trainer("tpu")
+    for _ in range(5):
+        trainer.step()
+    trainer.optimizer.zero_grad()
+    with counting() as counts:
+        trainer.step().item()
+    assert (counts["borrows"], counts["cache_hits"], counts["compiles"], counts["launches"]) == (1, 0, 0, 1)
 
 
 def test_what_a_borrowed_program_would_overwrite_is_kept():

@@ -88,9 +88,22 @@ def test_beside_a_gpu_autoload_stays_out_unless_there_is_a_reason(monkeypatch, c
     monkeypatch.setattr(platforms, "count_chips", lambda: chips)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch._C, "_get_privateuse1_backend_name", lambda: "privateuseone")
+    monkeypatch.setattr(_autoload, "_was_imported_by_torch", False)
     with mock.patch.object(_autoload, "install") as install:
         _autoload.autoload()
     assert install.called == installs
+
+
+def test_beside_a_gpu_an_import_after_torchs_installs_the_device():
+    script = """
+        import torch
+        torch.cuda.device_count = lambda: 1
+        torch._import_device_backends()
+        print(hasattr(torch, "tpu"))
+        import torchtpu
+        print(torch.ones(2, device="tpu").sum().item())
+    """
+    assert run_python(script, TORCH_DEVICE_BACKEND_AUTOLOAD="0", TORCH_TPU_PLATFORM=None).stdout == "False\n2.0\n"
 
 
 def test_forked_workers_load_data_but_cannot_use_the_device():

@@ -149,8 +149,8 @@ def stats() -> dict[str, Any]:
     """What the device has done since `reset_stats`.
 
     The keys are `compiles` (runs of XLA), `compile_seconds`, `cache_hits`, `loads` (those hits that came from the disk
-    cache or a bundle), `launches`, `host_reads` and `fallbacks`, which maps each op that ran on the CPU to how often it
-    did.
+    cache or a bundle), `borrows` (steps that ran the program of a like step, to save a compile), `launches`,
+    `host_reads` and `fallbacks`, which maps each op that ran on the CPU to how often it did.
     """
     return _C.stats()
 
