@@ -1,4 +1,4 @@
-"""The manual is true: its examples run, its links lead somewhere, and it lists the public names."""
+"""The manual is true: its examples run, its links and paths lead somewhere, and it lists the public names."""
 
 import re
 import sys
@@ -9,19 +9,25 @@ import torch
 from helpers import run_command
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # What the examples take for granted.
 SETTING = """
 import os, torch
 model, x, ids = torch.nn.Linear(4, 4).to("tpu"), torch.ones(2, 4, device="tpu"), torch.ones(2, 9, device="tpu")
-optimizer = torch.optim.SGD(model.parameters())
+optimizer, batch, loss = torch.optim.SGD(model.parameters()), x, model(x).sum()
 
 def step():
     model(torch.ones(2, 4, device="tpu")).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
 """
+
+# A page may give a path from the root, or only its end: `engine/plan/plan.h`, `passes/`, `test_ops.py`.
+FOLDERS = ["csrc", "src", "tests", "docs", "examples", "benchmarks", ".ci"]
+PATH = rf"({'|'.join(FOLDERS)})/[\w./]*|\w+/([\w./]*(/|\.[a-z]+))?|\w+\.(py|cpp|h)"
+# What a build or a run writes, and the user's own scripts.
+NOT_OURS = ("build/", "plugins/profile/", "train.py", "repro.py")
 
 ONE_RANK = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
 
@@ -39,6 +45,23 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.M)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+def missing_paths(text):
+    words = {word for code in re.findall(r"```.*?```|`[^`]+`", text, re.S) for word in code.strip("`").split()}
+    paths = {word for word in words if re.fullmatch(PATH, word) and not word.startswith(NOT_OURS)}
+    tree = [f"/{path.relative_to(ROOT)}" for folder in FOLDERS for path in (ROOT / folder, *(ROOT / folder).rglob("*"))]
+    return sorted(path for path in paths if not any(known.endswith(f"/{path.rstrip('/')}") for known in tree))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths_exist(page):
+    assert missing_paths(page.read_text()) == []
+
+
+def test_a_missing_path_is_noticed():
+    text = "`csrc/ir/`, `engine/plan/plan.h`, `csrc/gone/`, `gone.py` and\n```sh\npytest tests/gone.py\n```"
+    assert missing_paths(text) == ["csrc/gone/", "gone.py", "tests/gone.py"]
 
 
 def test_the_reference_has_each_public_name_and_variable_and_no_other():
