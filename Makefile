@@ -57,7 +57,7 @@ test-strict: build
 	TORCH_TPU_PLATFORM=$$(cd tests && $(BIN)/python -m strict_plugin) $(BIN)/pytest -n 2 --dist worksteal -m "not long"
 
 test-programs: build
-	cd tests && $(BIN)/python test_programs.py 0 20000
+	cd tests && $(BIN)/python -m engine.test_programs 0 20000
 
 test-models: build
 	cd tests && $(BIN)/python -m random_models 0 5000
@@ -83,7 +83,7 @@ test-address test-thread: test-%: .venv/dev.installed
 	PYTHON=$(PYTHON) tests/sanitize.sh $*
 
 stress: build
-	$(BIN)/pytest -n 2 -rP tests/apart/test_stress.py tests/test_abuse.py --rounds 20000
+	$(BIN)/pytest -n 2 -rP tests/apart/test_stress.py tests/engine/test_abuse.py --rounds 20000
 
 # Each seed disturbs other ranks at other times. The rounds share their programs, and their logs stay in build/ranks.
 SEEDS ?= $(shell seq 30)
@@ -92,12 +92,26 @@ stress-ranks: build
 	mkdir -p build/ranks
 	for seed in $(SEEDS); do \
 		DISTURB_RANKS=$$seed CACHE_OF_RANKS=$(CURDIR)/build/ranks/cache \
-		$(BIN)/pytest -n 2 -rA -k "$(TESTS)" tests/test_distributed.py > build/ranks/$$seed.log || failed="$$failed $$seed"; \
+		$(BIN)/pytest -n 2 -rA -k "$(TESTS)" tests/distributed/test_distributed.py > build/ranks/$$seed.log || failed="$$failed $$seed"; \
 		tail -n 1 build/ranks/$$seed.log; \
 	done; test -z "$$failed" || { echo "Seeds that failed:$$failed"; false; }
 
 sweep: build
 	cd tests && $(BIN)/python -m sweep --page ../docs/ops.md
+
+# The base sees .venv's packages but not its .pth files, one of which would give it this tree's torchtpu.
+.PHONY: compare-programs
+compare-programs: COMMIT = $(or $(shell git rev-parse --verify --quiet '$(BASE)^{commit}'),$(error Name a commit: BASE=<commit>))
+compare-programs: TREE = $(CURDIR)/build/emitted/$(COMMIT)
+compare-programs: build
+	test -e $(TREE)/.venv/built || { \
+		mkdir -p $(TREE) && git archive $(COMMIT) | tar -x -C $(TREE) && cd $(TREE) && $(PYTHON) -m venv .venv && \
+		echo $(CURDIR)/.venv/$(PACKAGES) > .venv/$(PACKAGES)/base.pth && \
+		.venv/bin/pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/editable --editable . && \
+		touch .venv/built; }
+	set -f && cd tests && $(BIN)/python -m emitted record --tree $(TREE) ../build/emitted/before $(CASES)
+	set -f && cd tests && $(BIN)/python -m emitted record ../build/emitted/after $(CASES)
+	cd tests && $(BIN)/python -m emitted compare ../build/emitted/before ../build/emitted/after
 
 benchmark: build
 	$(BIN)/python benchmarks/timing.py mlp,llama,bert,resnet jax cpu tpu-strict tpu-fused tpu-compiled

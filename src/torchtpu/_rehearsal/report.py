@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from torchtpu import _C, _chipless, _chips, _distributed
+from torchtpu import _C
+from torchtpu._distributed import fake_world
 from torchtpu._rehearsal import advice, files, links, targets, text
 from torchtpu._rehearsal.observer import Notes, Observer, Stop
 from torchtpu._rehearsal.programs import Program
+from torchtpu._targets import aot, hardware
 
 MAX_LAUNCHES = 10_000
 _OPS_SHOWN = 15
@@ -52,7 +54,7 @@ class Report:
     @property
     def programs(self) -> list[Program]:
         """In the order of their first launch."""
-        self._catch_up()
+        self._collect_programs()
         counts = Counter(launch.program for launch in self._observer.notes.launches)
         for number, count in counts.items():
             self._all[number].launches = count
@@ -109,14 +111,14 @@ class Report:
             "costliest_ops": self._costliest(step),
             "kernels": self.kernels,
             "advice": advice.for_step(step.launches, step.events, tpus.generation if tpus else None),
-            **self._held_back(),
+            **self._placeholder_effects(),
             "notes": self._remarks(any(program._compiled.refusal for program in self.programs)),
         }
 
     def __str__(self) -> str:
         try:
             return text.render([self.to_dict()])
-        except _chipless.MissingCompilerError as error:
+        except aot.MissingCompilerError as error:
             return text.render([self._recording(why=str(error))])
 
     def _recording(self, why: str) -> dict[str, Any]:
@@ -127,15 +129,15 @@ class Report:
             "chips": self._target.chips,
             "programs": [{"launches": program.launches} for program in self.programs],
             "advice": advice.for_step(step.launches, step.events, None),
-            **self._held_back(),
+            **self._placeholder_effects(),
             "notes": [f"Memory, times and kernels are left out, because {why}.", *self._remarks(has_refusal=False)],
         }
 
-    def _held_back(self) -> dict[str, list[str]]:
+    def _placeholder_effects(self) -> dict[str, list[str]]:
         reads = [line for event, line in self._observer.notes.events if event == "placeholder read"]
         return {"placeholder_reads": reads, "files_not_written": self._files}
 
-    def _catch_up(self) -> None:
+    def _collect_programs(self) -> None:
         self._observer.flush()
         self._all += (Program(noted, self._target) for noted in self._observer.programs[len(self._all) :])
 
@@ -153,17 +155,17 @@ class Report:
         return [self._all[launch.program].hbm_bytes + launch.other_bytes for launch in self._observer.notes.launches]
 
     def _step(self) -> Step:
-        self._catch_up()
+        self._collect_programs()
         notes = self._observer.notes
-        marks = notes.optimizer_steps or notes.model_calls
-        # A step is launched after its mark, so the launches between two marks are those of the step before.
-        cuts = [i for i in range(1, len(marks)) if marks[i].launches > marks[i - 1].launches]
+        boundaries = notes.optimizer_steps or notes.model_calls
+        # A step is launched after its boundary, so the launches between two boundaries belong to the earlier step.
+        cuts = [i for i in range(1, len(boundaries)) if boundaries[i].launches > boundaries[i - 1].launches]
         if len(cuts) >= 2:
-            first, last = marks[cuts[-2]], marks[cuts[-1]]
+            first, last = boundaries[cuts[-2]], boundaries[cuts[-1]]
             count, launches = cuts[-1] - cuts[-2], notes.launches[first.launches : last.launches]
             events, samples = last.events - first.events, last.samples - first.samples
         else:
-            count, launches = max(len(marks), 1), notes.launches[notes.first_model_launch :]
+            count, launches = max(len(boundaries), 1), notes.launches[notes.first_model_launch :]
             events, samples = notes.events, notes.samples
         programs = Counter(self._all[launch.program] for launch in launches)
         return Step(
@@ -172,7 +174,7 @@ class Report:
             samples / count,
         )
 
-    def _describe_step(self, step: Step, tpus: _chips.Target, price: float | None) -> dict[str, Any] | None:
+    def _describe_step(self, step: Step, tpus: hardware.Slice, price: float | None) -> dict[str, Any] | None:
         generation = tpus.generation
         cycles = sum(program._cycles * n for program, n in step.launches.items())
         if not cycles or any(program._compiled.refusal for program in step.launches):
@@ -196,7 +198,7 @@ class Report:
             "collectives": between_chips,
         }
 
-    def _describe_links(self, step: Step, tpus: _chips.Target) -> dict[str, Any] | None:
+    def _describe_links(self, step: Step, tpus: hardware.Slice) -> dict[str, Any] | None:
         each = [(links.project(program._compiled.instructions, tpus), n) for program, n in step.launches.items()]
         kinds = {
             kind: {
@@ -251,10 +253,10 @@ class Report:
 
 
 @contextlib.contextmanager
-def observing(observer: Observer, run: bool, target: _chips.Target | None = None) -> Iterator[list[str]]:
+def observing(observer: Observer, run: bool, target: hardware.Slice | None = None) -> Iterator[list[str]]:
     """Rehearses the block as rank 0 of `target`. Gives a list of the files that were kept from being written."""
     world = (target.devices, target.devices_per_host) if target else (1, 1)
-    with observer.watching(run, target), _distributed.playing(*world) as observer.worlds:
+    with observer.watching(run, target), fake_world.as_rank_zero(*world) as observer.worlds:
         has_ranks = world[0] > 1
 
         # What the other ranks send is made up, whether or not the tensors hold data.
@@ -265,8 +267,8 @@ def observing(observer: Observer, run: bool, target: _chips.Target | None = None
         def is_at_risk() -> bool:
             return has_ranks or not run or is_tainted()
 
-        with files.guarding(is_at_risk, is_tainted, has_ranks) as kept:
-            yield kept
+        with files.guarding(is_at_risk, is_tainted, has_ranks) as not_written:
+            yield not_written
 
 
 @contextlib.contextmanager
@@ -279,15 +281,15 @@ def rehearse(target: str, run: bool = False, *, max_launches: int = MAX_LAUNCHES
     parsed = targets.parse(target)
     observer = Observer(max_launches, stops_when_steady=False, for_tpu=parsed.slice is not None)
     report = Report(observer, parsed)
-    with contextlib.suppress(_chipless.MissingCompilerError):
+    with contextlib.suppress(aot.MissingCompilerError):
         parsed.load_compiler()
     try:
         with observing(observer, run, parsed.slice) as report._files:
             yield report
     except Stop:
-        lines = report._held_back()["placeholder_reads"]
+        lines = report._placeholder_effects()["placeholder_reads"]
         hint = f"; a loop may be waiting on the placeholders read at {', '.join(sorted(lines))}" if lines else ""
         raise RuntimeError(f"the rehearsal was stopped, because {observer.stopped_because}{hint}") from None
     _C.drain()
-    with contextlib.suppress(_chipless.MissingCompilerError):
+    with contextlib.suppress(aot.MissingCompilerError):
         report._compile()

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from torchtpu import _C, _modes, _startup
-from torchtpu._frames import between_graphs
-from torchtpu._hints import mark_dynamic
-from torchtpu._modes import EagerMode, Precision, precision, set_eager_mode
+from torchtpu import _C
+from torchtpu._runtime import modes, startup
+from torchtpu._runtime.modes import EagerMode, Precision, precision, set_eager_mode
+from torchtpu._runtime.padding import mark_dynamic
+from torchtpu._torch_compat import causes_graph_break
 from torchtpu.tpu import ops, pallas
 from torchtpu.tpu._devices import (
     current_device,
@@ -123,18 +124,18 @@ export_stablehlo: Callable[..., Any]
 forbid_compiles: Callable[..., Any]
 rehearse: Callable[..., Any]
 
-# To keep `import torch` quick.
+# Imported on first access, to keep `import torch` quick.
 _IMPORTED_AT_FIRST_USE = {
-    "compare_with_cpu": "torchtpu._inspection.numerics",
-    "detect_nonfinite": "torchtpu._inspection.numerics",
-    "explain": "torchtpu._inspection.explain",
+    "compare_with_cpu": "torchtpu._debug.numerics",
+    "detect_nonfinite": "torchtpu._debug.numerics",
+    "explain": "torchtpu._debug.explain",
     "export_stablehlo": "torchtpu._compile.export",
-    "forbid_compiles": "torchtpu._inspection.explain",
+    "forbid_compiles": "torchtpu._debug.explain",
     "rehearse": "torchtpu._rehearsal.report",
 }
 
 # PyTorch calls these by name.
-_lazy_init = _startup.start
+_lazy_init = startup.start
 _is_in_bad_fork = _C.in_forked_child
 
 
@@ -143,18 +144,18 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]
 
 
-@between_graphs
+@causes_graph_break
 def stats() -> dict[str, Any]:
     """What the device has done since `reset_stats`.
 
     The keys are `compiles` (runs of XLA), `compile_seconds`, `cache_hits`, `loads` (those hits that came from the disk
-    cache or a bundle), `launches`, `host_reads` and `fallbacks`, which maps each op that ran on the CPU to how often it
-    did.
+    cache or a bundle), `borrows` (steps that ran the program of a like step, to save a compile), `launches`,
+    `host_reads` and `fallbacks`, which maps each op that ran on the CPU to how often it did.
     """
     return _C.stats()
 
 
-@between_graphs
+@causes_graph_break
 def reset_stats() -> None:
     """Sets the counts of `stats` to zero."""
     _C.reset_stats()
@@ -163,11 +164,11 @@ def reset_stats() -> None:
 class _Module(types.ModuleType):
     @property
     def eager_mode(self) -> EagerMode:
-        return _modes.current()
+        return modes.current()
 
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode) -> None:
-        _modes.assign(mode)
+        modes.assign(mode)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _IMPORTED_AT_FIRST_USE:
