@@ -20,7 +20,7 @@ using torch::wrap_pybind_function_no_gil;
 using Unlocked = py::call_guard<py::gil_scoped_release>;
 
 void bind_disk_caches(py::module_& m) {
-  py::class_<DiskCache>(m, "Store")
+  py::class_<DiskCache>(m, "DiskCache")
       .def(py::init<std::string, std::string, bool>())
       .def(
           "has",
@@ -36,7 +36,7 @@ void bind_disk_caches(py::module_& m) {
           Unlocked());
   m.attr("DEFAULT_CACHE_LIMIT") = DiskCache::kDefaultLimit;
   m.def("program_name", [](const std::string& text) { return ir::to_hex(engine::program_name(text)); });
-  m.def("set_stores", [](std::optional<DiskCache> cache, std::vector<DiskCache> bundles, bool reports_misses) {
+  m.def("set_disk_caches", [](std::optional<DiskCache> cache, std::vector<DiskCache> bundles, bool reports_misses) {
     engine::live_backend().set_disk_caches({std::move(cache), std::move(bundles), reports_misses});
   });
   m.def("hint_size", [](int64_t size, int64_t most) { engine::hint_size({size, most}); });

@@ -37,7 +37,7 @@ void bind_kernels(py::module_& module) {
              torch::wrap_pybind_function_no_gil([](const std::string& text, const Described& inputs, size_t results) {
                engine::live_backend().replay(text, types_of(inputs), results);
              }));
-  module.def("set_writer", device::set_kernel_builder);
+  module.def("set_kernel_builder", device::set_kernel_builder);
   module.def("set_uses_kernels", [](bool uses) { ir::uses_kernels = uses; });
 }
 

@@ -78,8 +78,10 @@ HostCollective::HostCollective(std::shared_ptr<engine::Communicator> comm, const
   engine::Trace::forbid();
   expect_usable(*collective_.comm, op);
   collective_.id = collective_.comm->next_id();
-  peers::Proposal proposal{
-      peers::Proposal::Kind::Host, {collective_.id}, ir::Hash().add(std::string_view(op)), std::move(words)};
+  peers::Proposal proposal{peers::Proposal::Kind::Host,
+                           {collective_.id},
+                           ir::Hash().add("on the host").add(std::string_view(op)),
+                           std::move(words)};
   if (const auto& coordinator = collective_.comm->coordinator) {
     coordinator->decline(collective_.id);
     ticket_ = coordinator->propose(std::move(proposal));
@@ -174,7 +176,7 @@ std::shared_ptr<engine::Communicator> Channel::pair(int sender, int receiver, in
   auto& comm = pairs_[{sender, receiver, tag}];
   if (!comm) {
     const peers::Group& all = *comm_->group;
-    const uint64_t id = ir::Hash().add(all.id).add(sender).add(receiver).add(tag).low;
+    const uint64_t id = ir::Hash().add("pair").add(all.id).add(sender).add(receiver).add(tag).low;
     comm = std::make_shared<engine::Communicator>(
         peers::Group{id, {all.ranks[sender], all.ranks[receiver]}, sender != rank()}, comm_->coordinator,
         comm_->timeout);

@@ -18,7 +18,7 @@ Rendezvous meet(const c10d::DistributedBackendOptions& options, const std::strin
   std::iota(group.ranks.begin(), group.ranks.end(), 0);
   std::ranges::copy(options.global_ranks_in_group, group.ranks.begin());
   const auto timeout = std::chrono::duration_cast<std::chrono::milliseconds>(options.timeout);
-  ir::Hash id = ir::Hash().add(options.group_id);
+  ir::Hash id = ir::Hash().add("group").add(options.group_id);
   for (const int rank : group.ranks) id.add(rank);
 
   std::string name;

@@ -69,7 +69,7 @@ namespace torchtpu::ir {
 // function in ops.cpp, and read by the verifier and the printer.
 #define TORCHTPU_OTHER_PRIMITIVES(X)                                            \
   X(Parameter, "parameter") /* a tensor input */                                \
-  X(ScalarArg, "slot")      /* a host scalar, passed as data */                 \
+  X(ScalarArg, "scalar")    /* a host scalar, passed as data */                 \
   X(Size, "size")           /* a number that comes from a shape */              \
   X(Check, "check")         /* a condition that the host raises an error for */ \
   X(Kernel, "kernel")       /* StableHLO that was written elsewhere */          \

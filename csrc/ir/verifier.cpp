@@ -30,7 +30,7 @@ class Rule {
 
   Types apply() const {
     for (const FunctionPtr& region : node_.regions) {
-      expect(region->checks().empty() && region->scalar_args().empty(), "regions without checks or slots");
+      expect(region->checks().empty() && region->scalar_args().empty(), "regions without checks or scalar arguments");
     }
     if (is_elementwise(node_.prim)) return {elementwise()};
     switch (node_.prim) {

@@ -21,7 +21,7 @@ os.environ.update(TORCH_TPU_CPU_DEVICES=str(size), TORCH_TPU_CACHE_DIR=cache, SH
 torch.accelerator.set_device_index(rank)
 store = dist.FileStore(f"{folder}/store", size)
 dist.init_process_group(store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=120))
-_C.log_linked_launches(True)
+_C.log_shared_launches(True)
 if not IS_DISTURBED:
     # Where ranks share cores, a full collection outlasts the engine's patience, and a step that is counted is split.
     gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
@@ -31,7 +31,7 @@ def assert_all_launched_the_same():
     """A TPU halts if ranks launch different executables together, or the same ones in another order."""
     torch.tpu.synchronize()
     logs = [None] * size
-    dist.all_gather_object(logs, _C.take_linked_launches())
+    dist.all_gather_object(logs, _C.take_shared_launches())
     for mine in logs:
         for circle in {circle for circle, _ in mine}:
             assert sum(any(circle == other for other, _ in log) for log in logs) > 1

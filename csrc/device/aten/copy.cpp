@@ -21,7 +21,7 @@ using at::Tensor;
 
 std::span<std::byte> bytes_of(const Tensor& host) { return {static_cast<std::byte*>(host.data_ptr()), host.nbytes()}; }
 
-void download(const engine::ArrayPtr& array, const Tensor& host, engine::Extent used = {}) {
+void download(const engine::ArrayPtr& array, const Tensor& host, engine::ByteRange used = {}) {
   run_as_wait([&] {
     if (const Assertions* assertions = Assertions::current()) assertions->expect_held();
     engine::queue_of(array->device).download(array, bytes_of(host), is_on_side_stream(array->device), used);
@@ -29,7 +29,7 @@ void download(const engine::ArrayPtr& array, const Tensor& host, engine::Extent 
   });
 }
 
-Tensor download(const engine::ArrayPtr& array, engine::Extent used = {}) {
+Tensor download(const engine::ArrayPtr& array, engine::ByteRange used = {}) {
   Tensor host(at::detail::empty_cpu(array->type.shape, array->type.dtype));
   download(array, host, used);
   return host;

@@ -62,7 +62,7 @@ void Rehearsal::preview(c10::DeviceIndex device, Calls& segment) {
 
 void Rehearsal::note(c10::DeviceIndex device, Calls& segment) {
   Plan plan(segment);
-  plan.join(clique_of(plan.calls));
+  plan.set_clique(clique_of(plan.calls));
   int64_t others = resident_bytes(device);
   for (const Array* input : plan.inputs) others -= input->type.bytes();
   const std::scoped_lock lock(mutex_);

@@ -120,7 +120,7 @@ std::shared_ptr<Failure> failure_from(const std::exception_ptr& error) {
   return failure;
 }
 
-void enter(FailurePtr failure) {
+void add_unseen(FailurePtr failure) {
   const std::scoped_lock lock(unseen().mutex);
   std::vector<Entry>& entries = unseen().entries;
   if (entries.size() % kMostListed == 0) {
@@ -145,9 +145,9 @@ void raise_unseen(c10::DeviceIndex device) {
   raise_if([&](const Failure& failure) { return failure.device == device; });
 }
 
-void raise_watched(c10::DeviceIndex device) {
+void raise_for_this_thread(c10::DeviceIndex device) {
   raise_if([&](const Failure& failure) {
-    return failure.device == device && failure.watcher == std::this_thread::get_id();
+    return failure.device == device && failure.waiting_thread == std::this_thread::get_id();
   });
 }
 

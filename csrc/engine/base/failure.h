@@ -18,10 +18,10 @@ struct Failure {
   Kind kind = Kind::Runtime;
   std::string message;
   c10::DeviceIndex device = 0;
-  std::thread::id watcher{};  // The thread that waits for the op, in Debug mode.
-  int64_t step = 0;           // How many steps had ended when the op was launched.
-  bool is_assertion = false;  // Its op has no results, so no read will raise it.
-  bool is_relayed = false;    // It comes from another rank.
+  std::thread::id waiting_thread{};  // The thread that waits for the op, in Debug mode.
+  int64_t step = 0;                  // How many steps had ended when the op was launched.
+  bool is_assertion = false;         // Its op has no results, so no read will raise it.
+  bool is_relayed = false;           // It comes from another rank.
   mutable std::atomic<bool> is_seen{false};
 };
 using FailurePtr = std::shared_ptr<const Failure>;
@@ -30,7 +30,7 @@ using FailurePtr = std::shared_ptr<const Failure>;
 std::shared_ptr<Failure> failure_from(const std::exception_ptr& error);
 
 // Lists `failure` until it has been raised.
-void enter(FailurePtr failure);
+void add_unseen(FailurePtr failure);
 
 // A listed failure that says `message`, or null.
 FailurePtr find_unseen(const std::string& message);
@@ -40,7 +40,7 @@ FailurePtr find_unseen(const std::string& message);
 
 // Raises the unseen failures of `device`, if it has any: all of them, or those that this thread watches for.
 void raise_unseen(c10::DeviceIndex device);
-void raise_watched(c10::DeviceIndex device);
+void raise_for_this_thread(c10::DeviceIndex device);
 
 // Likewise for the failed assertions of all devices.
 void raise_unseen_assertions();

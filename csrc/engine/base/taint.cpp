@@ -11,7 +11,7 @@ using Ranges = std::vector<TaintedRange>;
 constexpr size_t kMostCauses = 8;
 constexpr size_t kMostRanges = 1024;
 
-bool is_whole(const TaintedRange& range) { return range.extent.begin == 0 && range.extent.end == Extent().end; }
+bool is_whole(const TaintedRange& range) { return range.extent.begin == 0 && range.extent.end == ByteRange().end; }
 
 Taint share(Ranges ranges) { return ranges.empty() ? nullptr : std::make_shared<const Ranges>(std::move(ranges)); }
 
@@ -34,7 +34,7 @@ Taint taint_whole(const Ranges& ranges) {
   return share(std::move(whole));
 }
 
-void add(Ranges& ranges, const FailurePtr& failure, Extent extent) {
+void add(Ranges& ranges, const FailurePtr& failure, ByteRange extent) {
   if (extent.begin >= extent.end) return;
   const auto touching = std::ranges::find_if(ranges, [&](const TaintedRange& range) {
     return range.failure == failure && range.extent.begin <= extent.end && extent.begin <= range.extent.end;
@@ -62,7 +62,7 @@ Taint read_through(const ViewRegion& region, const Taint& whole) {
   const auto [begin, end] = region.extent;
   Ranges inside;
   for (const auto& [failure, extent] : *whole) {
-    const Extent part{std::max(extent.begin, begin) - begin, std::min(extent.end, end) - begin};
+    const ByteRange part{std::max(extent.begin, begin) - begin, std::min(extent.end, end) - begin};
     if (part.begin < part.end) inside.push_back({failure, part});
   }
   return region.kind == ViewRegion::Kind::Exact ? share(std::move(inside)) : taint_whole(inside);
@@ -73,15 +73,15 @@ Taint write_through(const ViewRegion& region, const Taint& whole, const Taint& p
   Ranges ranges = whole ? *whole : Ranges();
   if (region.kind != ViewRegion::Kind::Sparse) {
     for (const auto& [failure, extent] : std::exchange(ranges, {})) {
-      const Extent before{extent.begin, std::min(extent.end, begin)};
-      const Extent after{std::max(extent.begin, end), std::min(extent.end, region.whole)};
-      for (const Extent rest : {before, after}) {
+      const ByteRange before{extent.begin, std::min(extent.end, begin)};
+      const ByteRange after{std::max(extent.begin, end), std::min(extent.end, region.whole)};
+      for (const ByteRange rest : {before, after}) {
         if (rest.begin < rest.end) ranges.push_back({failure, rest});
       }
     }
   }
   for (const auto& [failure, extent] : part ? *part : Ranges()) {
-    const Extent placed{begin + extent.begin, begin + std::min(extent.end, end - begin)};
+    const ByteRange placed{begin + extent.begin, begin + std::min(extent.end, end - begin)};
     add(ranges, failure, region.kind == ViewRegion::Kind::Exact ? placed : region.extent);
   }
   return ranges.size() > kMostRanges ? taint_whole(ranges) : share(std::move(ranges));
@@ -93,7 +93,7 @@ void raise_if_tainted(const Taint& taint) {
 
 ValidityPtr validity_of(Taint taint, bool is_lost) {
   return std::make_shared<const Validity>(
-      Validity{.is_known = true, .is_suspect = true, .is_lost = is_lost, .taints = {std::move(taint)}});
+      Validity{.is_known = true, .may_be_tainted = true, .is_lost = is_lost, .taints = {std::move(taint)}});
 }
 
 }  // namespace torchtpu::engine

@@ -8,14 +8,14 @@
 namespace torchtpu::engine {
 
 // Bytes of an array, in row-major order.
-struct Extent {
+struct ByteRange {
   int64_t begin = 0;
   int64_t end = std::numeric_limits<int64_t>::max();
 };
 
 struct TaintedRange {
   FailurePtr failure;
-  Extent extent{};
+  ByteRange extent{};
 };
 
 // Null for a valid array.
@@ -34,7 +34,7 @@ struct ViewRegion {
     Shuffled,  // It has them all,
     Exact,     // and in their order.
   } kind = Kind::None;
-  Extent extent{};
+  ByteRange extent{};
   int64_t whole = 0;  // The bytes of that array.
 };
 
@@ -49,7 +49,7 @@ void raise_if_tainted(const Taint& taint);
 struct Validity {
   uint64_t launch = 0;
   bool is_known = false;
-  bool is_suspect = false;      // Whether a result can be invalid though the program runs to its end.
+  bool may_be_tainted = false;  // Whether a result can be invalid though the program runs to its end.
   bool is_lost = false;         // The results have no data, and share one taint.
   std::vector<Taint> taints{};  // Empty if all results are valid.
 

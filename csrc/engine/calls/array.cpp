@@ -22,7 +22,7 @@ std::array<std::atomic<int64_t>, std::numeric_limits<c10::DeviceIndex>::max() + 
 
 struct Listed {
   std::mutex mutex;
-  ska::flat_hash_map<const Array*, const char*> makers;
+  ska::flat_hash_map<const Array*, const char*> producers;
 };
 
 Listed& listed() {
@@ -38,7 +38,7 @@ Array::~Array() {
   bytes_on[device].fetch_sub(bytes, std::memory_order_relaxed);
   if (bytes < kWorthListing) return;
   const std::scoped_lock lock(listed().mutex);
-  listed().makers.erase(this);
+  listed().producers.erase(this);
 }
 
 void Array::set_buffer(BufferPtr data, const char* op) {
@@ -49,7 +49,7 @@ void Array::set_buffer(BufferPtr data, const char* op) {
   bytes_on[device].fetch_add(bytes, std::memory_order_relaxed);
   if (bytes < kWorthListing) return;
   const std::scoped_lock lock(listed().mutex);
-  listed().makers[this] = op;
+  listed().producers[this] = op;
 }
 
 int64_t resident_bytes(c10::DeviceIndex device) { return bytes_on[device].load(std::memory_order_relaxed); }
@@ -59,7 +59,7 @@ std::string describe_residents(c10::DeviceIndex device, int64_t capacity) {
   std::vector<std::pair<ir::Type, const char*>> arrays;
   {
     const std::scoped_lock lock(listed().mutex);
-    for (const auto& [array, op] : listed().makers) {
+    for (const auto& [array, op] : listed().producers) {
       if (array->device == device) arrays.emplace_back(array->type, op);
     }
   }

@@ -26,7 +26,7 @@ class Array : public c10::intrusive_ptr_target, public FreeListed<Array> {
   const c10::DeviceIndex device;
   const Trace* const trace;  // Set in a tracer, which stands for an input or a result of that trace.
 
-  // Notes that this array replaces `old` in a storage, and so is the first choice for its donated buffer. Successive
+  // Scratch that this array replaces `old` in a storage, and so is the first choice for its donated buffer. Successive
   // arrays of one tensor share a number, their lineage.
   void replaces(const Array& old) { lineage_.store(old.lineage(), std::memory_order_relaxed); }
   uint64_t lineage() const { return lineage_.load(std::memory_order_relaxed); }
@@ -56,11 +56,11 @@ class Array : public c10::intrusive_ptr_target, public FreeListed<Array> {
   uint32_t transient_references = 0;
 
   // Scratch space for whoever walks a list of calls. A hash map would cost more than all the rest of planning.
-  struct Notes {
+  struct Scratch {
     uint32_t mentions = 0;
     int32_t number = -1;
-    bool needed = false;
-  } notes;
+    bool is_marked = false;
+  } scratch;
 
  private:
   static inline std::atomic<uint64_t> next_lineage_{0};

@@ -8,7 +8,16 @@ void set_stage(const Calls& calls, Array::Stage stage) {
   }
 }
 
-void lose(const Call& call, const Taint& taint) {
+void mark_results(std::span<const Call> calls) {
+  for (const Call& call : calls) {
+    for (const ArrayPtr& input : call.inputs) input->scratch = {};
+  }
+  for (const Call& call : calls) {
+    for (const ArrayPtr& output : call.outputs) output->scratch = {.is_marked = true};
+  }
+}
+
+void mark_lost(const Call& call, const Taint& taint) {
   const ValidityPtr validity = validity_of(taint, /*is_lost=*/true);
   for (const ArrayPtr& output : call.outputs) {
     output->validity = validity;

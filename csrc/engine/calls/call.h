@@ -32,8 +32,8 @@ struct CallSite {
   const char* op = "";
   SourceLine source{};
   Correlation correlation{};
-  ir::Origin origin{};        // Known only in a rehearsal.
-  std::thread::id watcher{};  // The thread that waits for it, in Debug mode.
+  ir::Origin origin{};               // Known only in a rehearsal.
+  std::thread::id waiting_thread{};  // The thread that waits for it, in Debug mode.
 };
 
 // Such as "add() at train.py:41".
@@ -66,8 +66,11 @@ inline bool is_collective(const Call& call) { return call.collective != nullptr;
 
 void set_stage(const Calls& calls, Array::Stage stage);
 
+// Clears the scratch space of the arrays that `calls` read or give, and marks those that they give.
+void mark_results(std::span<const Call> calls);
+
 // Leaves the results of `call` invalid, and without data.
-void lose(const Call& call, const Taint& taint);
+void mark_lost(const Call& call, const Taint& taint);
 
 // Has `calls` read and give other arrays.
 using Replacements = ska::flat_hash_map<const Array*, ArrayPtr>;

@@ -59,7 +59,7 @@ std::exception_ptr failure_of(const Collective& collective, const peers::Decisio
 
 // The ranks that run one program together.
 struct Clique {
-  ir::Slice slice;
+  ir::DeviceSlice slice;
   bool has_interconnect;  // Whether the devices reach each other without the host.
   ir::Hash hash;
 };

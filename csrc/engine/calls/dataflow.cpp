@@ -121,7 +121,7 @@ ir::FunctionPtr with_dataflow(ir::FunctionPtr function, Dataflow dataflow) {
   return {shared, AttachedDataflow{std::move(function), std::move(dataflow)}};
 }
 
-std::vector<Taint> spread(const Dataflow& dataflow, std::span<const Taint> inputs, const Sources& sources) {
+std::vector<Taint> propagate_taints(const Dataflow& dataflow, std::span<const Taint> inputs, const Sources& sources) {
   return TaintPropagator(sources).through(dataflow, inputs, /*is_backward=*/false);
 }
 

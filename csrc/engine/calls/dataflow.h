@@ -46,6 +46,6 @@ struct Sources {
 
 // The taints of the results of `dataflow`. A check that reads an invalid value takes that value's taint, and `sources`
 // is not asked about it: its own failure would only be a consequence.
-std::vector<Taint> spread(const Dataflow& dataflow, std::span<const Taint> inputs, const Sources& sources);
+std::vector<Taint> propagate_taints(const Dataflow& dataflow, std::span<const Taint> inputs, const Sources& sources);
 
 }  // namespace torchtpu::engine

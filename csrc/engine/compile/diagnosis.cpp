@@ -27,7 +27,7 @@ struct Op {
 
 struct Outline {
   std::vector<Op> ops;
-  ir::Hash graph;
+  ir::Hash computation;
   ir::Hash key;
   bool is_padded;
 };
@@ -51,7 +51,7 @@ History& history() {
 }
 
 Outline outline_of(const Plan& plan, const Program& program) {
-  Outline outline{{}, plan.graph, plan.key, program.padding.has_value()};
+  Outline outline{{}, plan.computation, plan.key, program.padding.has_value()};
   for (const Call* call : plan.calls) {
     Op& op = outline.ops.emplace_back(call->site, call->function);
     for (size_t i = 0; i < call->scalars.size(); ++i) {
@@ -126,7 +126,8 @@ Finding compare(const Outline& old, const Outline& fresh) {
   if (fresh.ops.size() < old.ops.size()) return {str("it is cut sooner, after ", describe(last)), last};
   if (fresh.ops.size() > shared)
     return {str("it goes on with ", describe(fresh.ops[shared].site)), fresh.ops[shared].site};
-  if (old.graph != fresh.graph) return {str("its ops, up to ", describe(last), ", read other tensors"), last};
+  if (old.computation != fresh.computation)
+    return {str("its ops, up to ", describe(last), ", read other tensors"), last};
   if (old.key != fresh.key) return {str("other tensors are still held after ", describe(last)), last};
   for (size_t i = 0; i < shared; ++i) {
     const Op& op = fresh.ops[i];
@@ -169,7 +170,7 @@ void diagnose(const Plan& plan, const Program& program) {
 
 }  // namespace
 
-ProgramPtr report(const Plan& plan, ProgramCache::Found found) {
+ProgramPtr note_program(const Plan& plan, ProgramCache::Found found) {
   found.is_hit ? void(++counters.cache_hits) : diagnose(plan, *found.program);
   return std::move(found.program);
 }

@@ -7,7 +7,7 @@ namespace torchtpu::engine {
 
 // Counts a hit. For a new program it posts a notice if one is wanted, and once a warning if a loop keeps compiling.
 // Gives the program.
-ProgramPtr report(const Plan& plan, ProgramCache::Found found);
+ProgramPtr note_program(const Plan& plan, ProgramCache::Found found);
 
 void forget_diagnoses();
 

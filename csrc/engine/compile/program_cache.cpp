@@ -33,7 +33,7 @@ bool Program::suits(const Plan& plan) const {
 std::vector<bool> ProgramCache::specializable(const Plan& plan) {
   ProgramPtr known = programs_.find(plan.key);
   // An offset that has moved in one program will move in its siblings.
-  if (const auto keys = known ? nullptr : keys_.find(plan.graph)) known = programs_.find(keys->back());
+  if (const auto keys = known ? nullptr : keys_.find(plan.computation)) known = programs_.find(keys->back());
   std::vector<bool> chosen(plan.scalars.size());
   for (size_t i = 0; i < chosen.size(); ++i) {
     chosen[i] = known ? known->specialized[i] && known->scalars[i] == plan.scalars[i] : plan.scalar_args[i].is_offset;
@@ -115,11 +115,11 @@ ProgramCache::Found ProgramCache::make(const Plan& plan, std::vector<bool> speci
   }
 
   std::vector<ir::Hash> keys;
-  if (const auto earlier = keys_.find(plan.graph)) keys = *earlier;
+  if (const auto earlier = keys_.find(plan.computation)) keys = *earlier;
   std::erase(keys, plan.key);
   if (keys.size() == kSiblingsRemembered) keys.erase(keys.begin());
   keys.push_back(plan.key);
-  keys_.put(plan.graph, std::make_shared<const std::vector<ir::Hash>>(std::move(keys)));
+  keys_.put(plan.computation, std::make_shared<const std::vector<ir::Hash>>(std::move(keys)));
 
   const auto program = std::make_shared<const Program>(plan.interface, std::move(specialized), plan.scalars,
                                                        takes_scalars, draft.padding, draft.key, compilation);
@@ -135,7 +135,7 @@ bool ProgramCache::has_stable_sizes(const ir::Hash& structure, const ir::Hash& k
 
 std::vector<ProgramPtr> ProgramCache::siblings_of(const Plan& plan) {
   std::vector<ProgramPtr> siblings;
-  const auto keys = programs_.find(plan.key) ? nullptr : keys_.find(plan.graph);
+  const auto keys = programs_.find(plan.key) ? nullptr : keys_.find(plan.computation);
   for (size_t i = 0; keys && i < keys->size(); ++i) {
     if (ProgramPtr sibling = programs_.find((*keys)[i])) siblings.push_back(std::move(sibling));
   }

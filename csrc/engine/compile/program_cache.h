@@ -52,7 +52,7 @@ class ProgramCache {
   std::shared_ptr<const Draft> draft_for(const Plan& plan, const std::vector<bool>& specialized);
   Found program_for(const Plan& plan, std::vector<bool> specialized, const Draft* padded);
 
-  // If `plan` has no program of its own, the latest few with its graph and another interface, the newest last.
+  // If `plan` has no program of its own, the latest few with its computation and another interface, the newest last.
   std::vector<ProgramPtr> siblings_of(const Plan& plan);
 
   Buckets& buckets() { return buckets_; }
@@ -67,7 +67,7 @@ class ProgramCache {
   Backend& backend_;
   const size_t capacity_;
   Lru<Program> programs_{capacity_};
-  Lru<std::vector<ir::Hash>> keys_{capacity_};  // The latest few of each graph.
+  Lru<std::vector<ir::Hash>> keys_{capacity_};  // The latest few of each computation.
   Lru<Compilation> padded_{capacity_};          // By their drafts' keys. Each serves many of `programs_`.
   Lru<Draft> drafts_{capacity_};
   // By structure: the latest key, and how often it has recurred.

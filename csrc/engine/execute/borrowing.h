@@ -1,10 +1,11 @@
 // Lets a training step run a sibling's program, so that logging the loss now and then costs no compile.
 //
 // A step that is cut by a read still has its gradients held, and one that is cut after `zero_grad()` has not. That
-// makes two plans of one graph. To give the gradients always would keep a second copy of the model on the device.
+// makes two programs of one computation, which are siblings. To give the gradients always would keep a second copy of
+// the model on the device.
 //
 // The invariant: borrowing changes no value, no error and no collective, only when work is done.
-// - The lender has the borrower's graph and constants, so each result that it gives is the borrower's own.
+// - The lender has the borrower's computation and constants, so each result that it gives is the borrower's own.
 // - No input that is still needed is donated, whatever the lender's interface says.
 // - What the lender does not give is left to copies of the calls, which run if something asks for it and report no
 //   check again. They share only inputs and outputs with the step, so it can fail and be split like any segment.

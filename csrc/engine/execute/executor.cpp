@@ -35,16 +35,11 @@ void empty_dead_calls(Calls& calls, const Plan& plan) {
 
 // A call can be suspended before one that it depends on: that one was still to be launched, and then found no room.
 void sort_by_dependence(Calls& calls) {
-  for (const Call& call : calls) {
-    for (const ArrayPtr& input : call.inputs) input->notes = {};
-  }
-  for (const Call& call : calls) {
-    for (const ArrayPtr& output : call.outputs) output->notes = {.needed = true};
-  }
+  mark_results(calls);
   for (Calls rest = std::exchange(calls, {}); !rest.empty();) {
     for (Call& call : rest) {
-      if (std::ranges::any_of(call.inputs, [](const ArrayPtr& input) { return input->notes.needed; })) continue;
-      for (const ArrayPtr& output : call.outputs) output->notes.needed = false;
+      if (std::ranges::any_of(call.inputs, [](const ArrayPtr& input) { return input->scratch.is_marked; })) continue;
+      for (const ArrayPtr& output : call.outputs) output->scratch.is_marked = false;
       calls.push_back(std::exchange(call, {}));
     }
     std::erase_if(rest, [](const Call& call) { return !call.function; });
@@ -76,11 +71,11 @@ void Executor::make_plan(Job& job, bool is_step, std::optional<HostRead> read) {
   if (!rest.empty()) lender_ = job.program;
   for (Call& call : rest) suspend(std::move(call));
   empty_dead_calls(job.calls, plan);
-  if (!job.program && !plan.calls.empty()) job.program = report(plan, programs.program_for(plan));
+  if (!job.program && !plan.calls.empty()) job.program = note_program(plan, programs.program_for(plan));
 }
 
 void Executor::advance() {
-  for (reap(); !jobs_.empty(); reap()) {
+  for (conclude_launches(); !jobs_.empty(); conclude_launches()) {
     try {
       if (!try_launch(jobs_.front())) break;
       if (jobs_.front().is_transient) count_as_transient(jobs_.front().calls, -1);
@@ -99,6 +94,7 @@ bool Executor::try_launch(Job& job) {
   for (size_t i = 0; job.has_failed && i < running_.size(); ++i) {
     if (must_wait_for(running_[i].launch(), job.preparation)) return false;
   }
+  if (job.has_failed) conclude_launches();
   if (!job.plan) make_plan(job);
   if (!job.plan || !job.program) return true;
   if (!prepare(*job.plan, *job.program, job.preparation)) return false;
@@ -109,10 +105,10 @@ bool Executor::try_launch(Job& job) {
 bool Executor::prepare(const Plan& plan, const Program& program, Preparation& preparation) {
   program.compilation->priority = Compilation::Priority::Next;
   if (must_wait_for(program.compilation, preparation)) return false;
-  // It waits for half of them, so that a host that is ahead of the device is not woken for each.
-  if (running_.size() >= kMostInFlight && !running_[running_.size() - kMostInFlight].launch()->is_ready() &&
-      must_wait_for(running_[running_.size() - kMostInFlight / 2].launch(), preparation)) {
-    return false;
+  if (const size_t n = running_.size(); n >= kMostInFlight && !running_[n - kMostInFlight].launch()->is_ready()) {
+    // It waits for half of them, so that a host that is ahead of the device is not woken for each.
+    if (must_wait_for(running_[n - kMostInFlight / 2].launch(), preparation)) return false;
+    if (must_wait_for(running_[n - kMostInFlight].launch(), preparation)) return false;
   }
   for (const Array* input : plan.inputs)
     TORCH_CHECK(input->buffer, "an earlier program did not give one of its inputs");
@@ -124,8 +120,8 @@ bool Executor::prepare(const Plan& plan, const Program& program, Preparation& pr
 
 bool Executor::must_wait_for(EventPtr event, Preparation& preparation) const {
   if (event->is_ready()) return false;
-  if (event != preparation.obstacle) event->on_ready(wake);
-  preparation.obstacle = std::move(event);
+  if (event != preparation.awaited) event->on_ready(wake);
+  preparation.awaited = std::move(event);
   return true;
 }
 
@@ -164,20 +160,20 @@ void Executor::give_up(Call call, const std::exception& error) {
                              : " failed on the tpu device, and tensors that depend on it are invalid"),
           can_retry ? "" : save_failed(call, backend->is_tpu()));
   } catch (const c10::Error&) {
-    const Taint taint = blame(call, std::current_exception());
-    if (!can_retry) return lose(call, taint);
+    const Taint taint = record_failure(call, std::current_exception());
+    if (!can_retry) return mark_lost(call, taint);
     taint->front().failure->is_seen = call.was_oom_reported;
     for (const ArrayPtr& output : call.outputs) output->validity = validity_of(taint);
     suspend(std::move(call));
   }
 }
 
-Taint Executor::blame(const Call& call, const std::exception_ptr& error) const {
+Taint Executor::record_failure(const Call& call, const std::exception_ptr& error) const {
   const std::shared_ptr<Failure> failure = failure_from(error);
   failure->device = device_;
-  failure->watcher = call.site.watcher;
+  failure->waiting_thread = call.site.waiting_thread;
   failure->step = counters.steps;
-  enter(failure);
+  add_unseen(failure);
   return taint_of(failure);
 }
 
@@ -210,7 +206,7 @@ void Executor::resume(const Calls& next, const Array* wanted) {
   if (!(wanted && wanted->stage == Array::Stage::Suspended) && std::ranges::none_of(next, reads_suspended)) return;
   const ProgramPtr lender = lender_.lock();
   for (Call& call : suspended_) {
-    // The next try takes the place of the last. If it fails too, that is news only if the last was.
+    // Its old out-of-memory error is withdrawn. A new one is listed only if the user had not yet seen the old.
     const Taint shortage = reads_suspended(call) ? nullptr : call.outputs[0]->taint();
     if (shortage) call.was_oom_reported = shortage->front().failure->is_seen.exchange(true);
     for (const ArrayPtr& output : call.outputs) output->validity = nullptr;
@@ -222,7 +218,7 @@ void Executor::resume(const Calls& next, const Array* wanted) {
 void Executor::keep_pace(std::unique_lock<std::mutex>& lock) {
   const auto may_go_on = [&] {
     const Job& first = jobs_.front();
-    const bool is_compiling = first.program && first.preparation.obstacle == first.program->compilation;
+    const bool is_compiling = first.program && first.preparation.awaited == first.program->compilation;
     if (!is_compiling || !jobs_.back().plan || backend->previews()) return false;
     size_t calls = 0;
     for (const Job& job : jobs_) calls += job.calls.size();
@@ -232,9 +228,9 @@ void Executor::keep_pace(std::unique_lock<std::mutex>& lock) {
 }
 
 void Executor::wait_for_first_job(std::unique_lock<std::mutex>& lock) {
-  const EventPtr obstacle = jobs_.front().preparation.obstacle;
+  const EventPtr awaited = jobs_.front().preparation.awaited;
   lock.unlock();
-  wait_interruptibly(*obstacle);
+  wait_interruptibly(*awaited);
   lock.lock();
   advance();
 }
@@ -247,7 +243,7 @@ void Executor::wait_until_done(std::unique_lock<std::mutex>& lock, const Array* 
   if (!array || !array->buffer) wait_until_launched(lock);
   if (running_.empty()) return;
   const uint64_t last = !array ? latest()->number() : array->validity ? array->validity->launch : 0;
-  for (reap(); !running_.empty() && running_.front().launch()->number() <= last; reap()) {
+  for (conclude_launches(); !running_.empty() && running_.front().launch()->number() <= last; conclude_launches()) {
     const std::function<void()> wait_a_while = running_.front().waiter();
     lock.unlock();
     wait_a_while();
@@ -260,7 +256,7 @@ bool Executor::may_fail_a_check() const {
   return std::ranges::any_of(running_, &Validation::has_checks) || std::ranges::any_of(jobs_, has_checks);
 }
 
-void Executor::reap() {
+void Executor::conclude_launches() {
   while (!running_.empty() && running_.front().conclude()) running_.pop_front();
 }
 

@@ -33,8 +33,8 @@ class Executor {
   // The host may run ahead of the compiler, within bounds, and of nothing else that holds up a job.
   void keep_pace(std::unique_lock<std::mutex>& lock);
 
-  // For all that has been submitted so far. With an `array`, the second waits for no launch after the one that gives
-  // it. Afterwards the launches' validity is known.
+  // Both wait for all that has been submitted so far. `wait_until_done` also waits to know which results are valid, and
+  // if it is given an `array`, for no launch after the one that gives that.
   void wait_until_launched(std::unique_lock<std::mutex>& lock);
   void wait_until_done(std::unique_lock<std::mutex>& lock, const Array* array = nullptr);
 
@@ -42,16 +42,16 @@ class Executor {
   bool may_fail_a_check() const;
   std::shared_ptr<const Launch> latest() const { return running_.empty() ? nullptr : running_.back().launch(); }
 
-  // The steps of a launch, for the gate, whose programs must be launched exactly as the ranks have agreed.
+  // The stages of a launch, for the gate, whose programs must be launched exactly as the ranks have agreed.
   struct Preparation {
-    EventPtr obstacle;
+    EventPtr awaited;
     Repadding repadding;
   };
   bool prepare(const Plan& plan, const Program& program, Preparation& preparation);  // Gives whether it can go now.
   const Validation& launch(const Plan& plan, const Program& program, std::optional<FailureExchange> exchange = {});
 
   // Lists `error` as a failure of `call`.
-  Taint blame(const Call& call, const std::exception_ptr& error) const;
+  Taint record_failure(const Call& call, const std::exception_ptr& error) const;
 
  private:
   struct Job {
@@ -59,7 +59,7 @@ class Executor {
     uint64_t number;  // The halves of a job keep it.
     bool needs_preview = false;
     bool has_failed = false;
-    bool is_transient = false;  // Its references are counted as that, so later jobs can be planned.
+    bool is_transient = false;  // Later plans ignore its references, as they would if it had been launched.
     std::optional<Plan> plan{};
     ProgramPtr program{};
     Preparation preparation{};
@@ -73,7 +73,7 @@ class Executor {
   void suspend_readers(Calls& calls);
   bool must_wait_for(EventPtr event, Preparation& preparation) const;
   void wait_for_first_job(std::unique_lock<std::mutex>& lock);
-  void reap();
+  void conclude_launches();
 
   const c10::DeviceIndex device_;
   std::deque<Job> jobs_;

@@ -47,7 +47,7 @@ Launch::Launch(Backend& backend, c10::DeviceIndex device, const Plan& plan, cons
   ++counters.launches;
   done_ = std::move(launched.done);
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
-    plan.outputs[i]->set_buffer(std::move(launched.results[i]), plan.makers[i]);
+    plan.outputs[i]->set_buffer(std::move(launched.results[i]), plan.producers[i]);
     if (program.padding) plan.outputs[i]->padded_shape = program.padding->outputs[i];
   }
   for (int64_t i = 0; i < std::ssize(plan.inputs); ++i) {

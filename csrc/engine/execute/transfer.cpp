@@ -33,6 +33,7 @@ ir::Dims shape_of_buffer(const Array& array) {
 void download(Backend& backend, const Array& array, std::span<std::byte> host, std::unique_lock<std::mutex>& lock) {
   const BufferPtr buffer = array.buffer;
   const ir::Dims stored = shape_of_buffer(array);
+  TORCH_INTERNAL_ASSERT(buffer || array.is_placeholder, "an array that is still in use has lost its buffer");
   lock.unlock();
   if (!buffer) return fill_as_placeholder(array.type, host);
   const ScopedSpan span(Track::Transfers, "Memcpy DtoH", array.type.bytes());

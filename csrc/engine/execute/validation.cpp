@@ -17,7 +17,7 @@ std::shared_ptr<Failure> failure_of(const ir::Check& check, int64_t offender, co
   }
   message =
       c10::str(site.op, "(): ", message, "\n  issued at ", site.source.line ? site.source.line : "an unknown line");
-  if (site.watcher == std::thread::id()) {
+  if (site.waiting_thread == std::thread::id()) {
     message += "; set TORCH_TPU_LAUNCH_BLOCKING=1 to stop at the op itself";
     message += "\n  Tensors that depend on this op are invalid until they are overwritten. All others are intact.";
   }
@@ -38,19 +38,19 @@ Validation::Validation(c10::DeviceIndex device, const Plan& plan, std::shared_pt
       validity_(std::make_shared<Validity>(Validity{.launch = launch_->number()})),
       exchange_(std::move(exchange)),
       input_count_(plan.inputs.size()) {
-  validity_->is_suspect = plan.check_count > 0 || exchange_;
+  validity_->may_be_tainted = plan.check_count > 0 || exchange_;
   for (size_t i = 0; i < plan.inputs.size(); ++i) {
     const Array& input = *plan.inputs[i];
     if (!input.validity || (input.validity->is_known && !input.taint())) continue;
     if (unverified_.empty()) unverified_.reserve(plan.inputs.size() - i);
     unverified_.push_back({i, input.validity, input.result});
-    validity_->is_suspect |= input.validity->is_suspect || input.validity->is_known;
+    validity_->may_be_tainted |= input.validity->may_be_tainted || input.validity->is_known;
   }
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
     plan.outputs[i]->validity = validity_;
     plan.outputs[i]->result = static_cast<uint32_t>(i);
   }
-  if (!validity_->is_suspect) return;
+  if (!validity_->may_be_tainted) return;
   dataflow_.operands = plan.operands;
   dataflow_.results = plan.interface.outputs;
   dataflow_.parts.reserve(plan.calls.size());
@@ -79,7 +79,7 @@ bool Validation::conclude() {
     exchange_->begin_round(propagate().to_collectives);
   }
   Propagation result = propagate();
-  for (FailurePtr& failure : result.failures) enter(std::move(failure));
+  for (FailurePtr& failure : result.failures) add_unseen(std::move(failure));
   if (std::ranges::any_of(result.results, [](const Taint& taint) { return taint != nullptr; })) {
     validity_->taints = std::move(result.results);
   }
@@ -104,7 +104,7 @@ Taint Validation::find_loss() const {
     return nullptr;
   } catch (const c10::Error&) {
     const FailurePtr failure = attributed_to(failure_from(std::current_exception()), launch_->first());
-    enter(failure);
+    add_unseen(failure);
     return taint_of(failure);
   }
 }
@@ -133,7 +133,7 @@ Validation::Propagation Validation::propagate() const {
   std::vector<Taint> inputs(input_count_);
   for (const UnverifiedInput& unverified : unverified_)
     inputs[unverified.input] = unverified.validity->taint(unverified.result);
-  result.results = spread(dataflow_, inputs, {check, collective});
+  result.results = propagate_taints(dataflow_, inputs, {check, collective});
   return result;
 }
 
@@ -156,7 +156,7 @@ Taint Validation::taint_of_check(size_t number, bool is_assertion, Propagation& 
 
 FailurePtr Validation::attributed_to(std::shared_ptr<Failure> failure, const CallSite& site) const {
   failure->device = device_;
-  failure->watcher = site.watcher;
+  failure->waiting_thread = site.waiting_thread;
   failure->step = step_;
   return failure;
 }

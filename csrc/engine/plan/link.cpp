@@ -72,7 +72,7 @@ ir::FunctionPtr link(const Plan& plan, const std::vector<bool>& specialized) {
   }
   const auto is_live = [](const Call* call) { return is_collective(*call) && call->collective->comm->coordinator; };
   TORCH_INTERNAL_ASSERT(std::ranges::none_of(plan.calls, is_live), "a collective was to run without its other ranks");
-  return ir::among_twins(*function);
+  return ir::as_if_ranks_equal(*function);
 }
 
 }  // namespace torchtpu::engine

@@ -19,12 +19,12 @@ constexpr int64_t kWorthRecycling = 64 << 10;
 
 void count_mentions(std::span<Call> segment) {
   for (const Call& call : segment) {
-    for (const ArrayPtr& input : call.inputs) input->notes = {};
+    for (const ArrayPtr& input : call.inputs) input->scratch = {};
   }
   for (const Call& call : segment) {
-    for (const ArrayPtr& output : call.outputs) output->notes = {.mentions = 1};
+    for (const ArrayPtr& output : call.outputs) output->scratch = {.mentions = 1};
     for (const ArrayPtr& input : call.inputs) {
-      ++input->notes.mentions;
+      ++input->scratch.mentions;
       if (!input->is_lost()) continue;
       for (const ArrayPtr& output : call.outputs) {
         output->validity = input->validity;
@@ -34,13 +34,13 @@ void count_mentions(std::span<Call> segment) {
   }
 }
 
-// To be asked of a segment's calls from the last to the first.
+// To be asked of a segment's calls from the last to the first. An array is marked if a live call reads it.
 bool mark_if_live(const Call& call, bool keep_checks = true) {
   if (std::ranges::any_of(call.inputs, [](const ArrayPtr& input) { return input->is_lost(); })) return false;
-  const auto is_wanted = [](const ArrayPtr& output) { return output->notes.needed || is_held_outside(*output); };
+  const auto is_wanted = [](const ArrayPtr& output) { return output->scratch.is_marked || is_held_outside(*output); };
   const bool has_effect = is_collective(call) || (keep_checks && call.must_check());
   if (!has_effect && std::ranges::none_of(call.outputs, is_wanted)) return false;
-  for (const ArrayPtr& input : call.inputs) input->notes.needed = true;
+  for (const ArrayPtr& input : call.inputs) input->scratch.is_marked = true;
   return true;
 }
 
@@ -49,7 +49,7 @@ bool mark_if_live(const Call& call, bool keep_checks = true) {
 // Another thread may drop a reference at any time, but cannot gain one to an array that only the segment refers to.
 bool is_held_outside(const Array& array) {
   return c10::raw::intrusive_ptr::use_count(const_cast<Array*>(&array)) >
-         array.notes.mentions + array.transient_references;
+         array.scratch.mentions + array.transient_references;
 }
 
 ArrayList held_results(std::span<Call> segment) {
@@ -81,7 +81,7 @@ Plan::Plan(std::span<Call> segment, bool donates) {
 }
 
 void Plan::make_key() {
-  key = Hash(graph).add(outputs.size());
+  key = Hash(computation).add(outputs.size());
   for (const int32_t output : interface.outputs) key.add(output);
   for (size_t input = 0; input < inputs.size(); ++input) {
     if (interface.donations[input] >= 0) key.add(input << 32 | interface.donations[input]);
@@ -89,7 +89,7 @@ void Plan::make_key() {
   if (clique) key.add(clique->hash);
 }
 
-void Plan::join(std::shared_ptr<const Clique> ranks) {
+void Plan::set_clique(std::shared_ptr<const Clique> ranks) {
   clique = std::move(ranks);
   make_key();
 }
@@ -97,7 +97,7 @@ void Plan::join(std::shared_ptr<const Clique> ranks) {
 void Plan::set_interface(Interface other) {
   interface = std::move(other);
   outputs.clear();
-  makers.clear();
+  producers.clear();
   int32_t index = 0;
   for (const Call* call : calls) {
     for (const ArrayPtr& result : call->outputs) {
@@ -105,7 +105,7 @@ void Plan::set_interface(Interface other) {
       ++index;
       if (!is_next) continue;
       outputs.push_back(result.get());
-      makers.push_back(call->site.op);
+      producers.push_back(call->site.op);
     }
   }
   make_key();
@@ -124,20 +124,20 @@ void Plan::wire() {
   int32_t index = 0;
   for (const Call* call : calls) {
     const ir::Function& function = *call->function;
-    graph.add(function.hash());
+    computation.add(function.hash());
     for (const ArrayPtr& input : call->inputs) {
-      if (input->notes.number == Array::Notes().number) {
-        input->notes.number = Dataflow::input(inputs.size());
+      if (input->scratch.number == Array::Scratch().number) {
+        input->scratch.number = Dataflow::input(inputs.size());
         inputs.push_back(input.get());
       }
-      graph.add(input->notes.number);
-      operands.push_back(input->notes.number);
+      computation.add(input->scratch.number);
+      operands.push_back(input->scratch.number);
     }
     for (const ArrayPtr& output : call->outputs) {
-      output->notes.number = index;
+      output->scratch.number = index;
       if (is_held_outside(*output)) {
         outputs.push_back(output.get());
-        makers.push_back(call->site.op);
+        producers.push_back(call->site.op);
         interface.outputs.push_back(index);
       }
       ++index;
@@ -147,7 +147,7 @@ void Plan::wire() {
     check_count += function.checks().size();
   }
   if (recomputes(calls)) {
-    for (const Call* call : calls) graph.add(call->phase);
+    for (const Call* call : calls) computation.add(call->phase);
   }
 }
 

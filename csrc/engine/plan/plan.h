@@ -23,12 +23,12 @@ struct Plan {
   void set_interface(Interface other);
 
   // Has its collectives go to the clique. Without one, they act as if all ranks held the same data.
-  void join(std::shared_ptr<const Clique> ranks);
+  void set_clique(std::shared_ptr<const Clique> ranks);
 
   std::vector<const Call*> calls;  // Those that an output, a check or a collective needs.
   std::vector<Array*> inputs;
-  std::vector<Array*> outputs;      // The results that something outside the segment refers to,
-  std::vector<const char*> makers;  // and the op that makes each.
+  std::vector<Array*> outputs;         // The results that something outside the segment refers to,
+  std::vector<const char*> producers;  // and the op that makes each.
   Interface interface;
   std::vector<int64_t> kept;  // Inputs that a borrowed program donates, though they are still needed.
   std::vector<ir::ScalarArg> scalar_args;
@@ -36,8 +36,8 @@ struct Plan {
   std::vector<int32_t> operands;  // Of each call in turn, as a Dataflow numbers them.
   size_t check_count = 0;
   std::shared_ptr<const Clique> clique;
-  ir::Hash graph;  // Of the calls and their wiring.
-  ir::Hash key;    // Of those, the interface and the clique.
+  ir::Hash computation;  // Of the calls and their wiring.
+  ir::Hash key;          // Of those, the interface and the clique.
 
  private:
   void find_live_calls(std::span<Call> segment);

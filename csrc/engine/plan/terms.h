@@ -1,5 +1,5 @@
-// Merges the interfaces and the specialized scalar arguments of ranks whose plans have one graph. Each rank encodes its
-// own as the terms of its proposal, such that their elementwise maximum describes a program that suits all.
+// Merges the interfaces and the specialized scalar arguments of ranks whose plans have one computation. Each rank
+// encodes its own as the terms of its proposal, such that their elementwise maximum describes a program that suits all.
 #pragma once
 
 #include "engine/plan/plan.h"

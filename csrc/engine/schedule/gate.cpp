@@ -133,7 +133,7 @@ Gate::Progress Gate::try_advance(Entry& entry) {
                                              static_cast<int64_t>(entry.ticket->proposal.bucket));
   }
   if (!entry.is_alone()) return Progress::Refused;
-  lose(entry, executor_.blame(entry.segment[0], failure_of(*entry.first, decision, has_timed_out)));
+  mark_lost(entry, executor_.record_failure(entry.segment[0], failure_of(*entry.first, decision, has_timed_out)));
   return Progress::Done;
 }
 
@@ -153,29 +153,30 @@ bool Gate::propose(Entry& entry) {
   peers::Coordinator& coordinator = *entry.first->comm->coordinator;
   if (entry.is_alone() && plan.calls.empty()) {
     // Its input was lost to an earlier failure. A subject that no other rank has makes them fail too, and not hang.
-    coordinator.propose({Proposal::Kind::Host, {entry.first->id}, ir::Hash().add(coordinator.rank())});
-    lose(entry, entry.segment[0].inputs[0]->taint());
+    coordinator.propose(
+        {Proposal::Kind::Host, {entry.first->id}, ir::Hash().add("lost input").add(coordinator.rank())});
+    mark_lost(entry, entry.segment[0].inputs[0]->taint());
     return false;
   }
   // The plan leaves out a collective whose input is lost.
   const auto communicates = [](const Call* call) { return is_collective(*call); };
   if (std::ranges::count_if(plan.calls, communicates) != std::ranges::count_if(entry.segment, is_collective))
     return false;
-  plan.join(clique_of(plan.calls));
+  plan.set_clique(clique_of(plan.calls));
   if (!plan.clique) return false;
 
   Proposal proposal{entry.is_alone() ? Proposal::Kind::Alone : Proposal::Kind::Fused,
                     {},
-                    ir::Hash(plan.graph).add(plan.clique->hash)};
+                    ir::Hash().add("exact").add(plan.computation).add(plan.clique->hash)};
   entry.specialized = executor_.programs.specializable(plan);
   try {
     if (!entry.is_alone()) entry.draft = executor_.programs.draft_for(plan, entry.specialized);
   } catch (const std::exception&) {
     return false;  // Once the segment is split, the error is raised again for the op that causes it.
   }
-  // Padded programs must be equal as they are. Exact ones need only the same graph, and their interfaces are merged.
+  // Padded programs must be equal as they are. Exact ones need only one computation, and their interfaces are merged.
   if (entry.draft && entry.draft->padding) {
-    proposal.subject = entry.draft->key;
+    proposal.subject = ir::Hash().add("padded").add(entry.draft->key);
     proposal.bucket = entry.draft->padding->bucket;
   } else {
     proposal.terms = terms_of(plan, entry.specialized);
@@ -210,7 +211,7 @@ bool Gate::launch(Entry& entry) {
     if (!entry.program) {
       const ProgramCache::Draft* padded = entry.draft && entry.draft->padding ? entry.draft.get() : nullptr;
       if (!padded) entry.specialized = accept_terms(plan, entry.ticket->proposal.terms);
-      entry.program = report(plan, executor_.programs.program_for(plan, entry.specialized, padded));
+      entry.program = note_program(plan, executor_.programs.program_for(plan, entry.specialized, padded));
     }
     if (executor_.has_jobs() || !coordinator->decision(*entry.ticket).is_due) return false;
     if (!executor_.prepare(plan, *entry.program, entry.preparation)) return false;
@@ -233,9 +234,9 @@ bool Gate::launch(Entry& entry) {
             entry.segment[0].outputs.empty() ? plan.inputs[0]->device : entry.segment[0].outputs[0]->device, error,
             c10::str("the program with ", describe(*entry.first), ", could not start, and its results are invalid"));
     } catch (const c10::Error&) {
-      const Taint loss = executor_.blame(entry.segment[0], std::current_exception());
+      const Taint loss = executor_.record_failure(entry.segment[0], std::current_exception());
       if (!has_started) exchange().withdraw(loss);
-      lose(entry, loss);
+      mark_lost(entry, loss);
     }
     return true;
   }
@@ -246,10 +247,10 @@ bool Gate::launch(Entry& entry) {
   return true;
 }
 
-void Gate::lose(Entry& entry, const Taint& taint) {
+void Gate::mark_lost(Entry& entry, const Taint& taint) {
   for (const Call& call : entry.segment) {
     if (call.collective) call.collective->status->failure = taint;
-    engine::lose(call, taint);
+    engine::mark_lost(call, taint);
   }
 }
 
@@ -284,7 +285,7 @@ bool Gate::wait(std::unique_lock<std::mutex>& lock, c10::function_ref<bool()> is
   return true;
 }
 
-Gate::Clock::duration Gate::patience(size_t calls) { return std::min<Clock::duration>(300ms + calls * 1ms, 5s); }
+Gate::Clock::duration Gate::stall_timeout(size_t calls) { return std::min<Clock::duration>(300ms + calls * 1ms, 5s); }
 
 // The results of the held collectives, and all that is computed from them.
 Gate::Arrays Gate::blocked_arrays() const {
@@ -325,11 +326,11 @@ bool Gate::holds_up_awaited_work(const Arrays& blocked, Clock::time_point since)
   return false;
 }
 
-void Gate::relieve() {
-  if (ordered_.empty() || Clock::now() - moved_at_ < patience(0)) return;
+void Gate::break_stall() {
+  if (ordered_.empty() || Clock::now() - moved_at_ < stall_timeout(0)) return;
   size_t calls = 0;
   for (const Entry& entry : ordered_) calls += entry.segment.size();
-  const Clock::time_point since = Clock::now() - patience(calls);
+  const Clock::time_point since = Clock::now() - stall_timeout(calls);
   if (moved_at_ > since) return;
   const Arrays blocked = blocked_arrays();
   if (!holds_up_awaited_work(blocked, since)) return;

@@ -29,8 +29,8 @@ class Gate {
 
   // Breaks a stall. Holding segments in order can deadlock a script that would run eagerly: this rank waits at one
   // collective while another rank, or this host, waits for work that is queued behind it. If that has lasted for
-  // `patience`, all held segments are split, and the calls that need no other rank go ahead.
-  void relieve();
+  // `stall_timeout`, all held segments are split, and the calls that need no other rank go ahead.
+  void break_stall();
 
   bool is_empty() const { return ordered_.empty() && singles_.empty(); }
   // Whether the host is so far ahead of the other ranks that it should wait.
@@ -44,11 +44,11 @@ class Gate {
   // Gives false at `deadline`. `wanted` is the array that the wait is for, if any.
   bool wait(std::unique_lock<std::mutex>& lock, c10::function_ref<bool()> is_over, const Array* wanted = nullptr,
             Clock::time_point deadline = Clock::time_point::max());
-  // The host has asked whether some work is done, which `relieve` counts as waiting.
+  // The host has asked whether some work is done, which `break_stall` counts as waiting.
   void note_poll() { polled_at_ = Clock::now(); }
 
   // How long a stall must last before that many `calls` are split. Splitting more of them costs more compiles.
-  static Clock::duration patience(size_t calls);
+  static Clock::duration stall_timeout(size_t calls);
 
  private:
   struct Entry {
@@ -79,7 +79,7 @@ class Gate {
   bool propose(Entry& entry);
   bool launch(Entry& entry);
   void release_to_executor(Calls segment);
-  static void lose(Entry& entry, const Taint& taint);
+  static void mark_lost(Entry& entry, const Taint& taint);
   static bool is_overdue(const Entry& entry);
 
   using Arrays = ska::flat_hash_set<const Array*>;

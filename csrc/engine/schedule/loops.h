@@ -8,9 +8,9 @@
 
 namespace torchtpu::engine {
 
-// `turns` repetitions of `period` calls, from call number `start` on.
+// `iterations` repetitions of `period` calls, from call number `start` on.
 struct Loop {
-  size_t start, period, turns;
+  size_t start, period, iterations;
 };
 
 // The loop that makes up most of `calls`, if there is one. A stack of like layers is none: each has its own weights.

@@ -12,7 +12,8 @@ namespace {
 
 using Clock = Gate::Clock;
 
-// A whole step that another rank waits for is launched after this much silence. Half a step takes more patience.
+// If another rank waits, a whole step is cut once the host has recorded nothing for this long. Part of a step gets the
+// gate's longer timeout, since a cut there costs new programs.
 constexpr std::chrono::milliseconds kPause{50};
 constexpr std::chrono::seconds kLongestKeptWaiting{10};
 
@@ -39,7 +40,7 @@ ArrayList Queue::record(Call&& call) {
   for (const ir::Id result : call.function->results()) {
     call.outputs.push_back(c10::make_intrusive<Array>(call.function->type(result), device_));
   }
-  if (mode == Mode::Debug) call.site.watcher = std::this_thread::get_id();
+  if (mode == Mode::Debug) call.site.waiting_thread = std::this_thread::get_id();
   const Lock lock(mutex_);
   for (const ArrayPtr& input : call.inputs) {
     TORCH_CHECK(!input->trace, "a tensor that a decomposition made for itself was used outside it");
@@ -84,7 +85,7 @@ void Queue::flush(Lock& lock, const char* why, std::optional<HostRead> read) {
   executor_.resume({}, read ? read->array : nullptr);
   std::vector<Segment> segments = cut_all(pending_, hints_, {why});
   submit(segments, read);
-  executor_.keep_pace(lock);
+  if (!segments.empty()) executor_.keep_pace(lock);
 }
 
 void Queue::flush(const char* why) {
@@ -105,7 +106,7 @@ void Queue::advance(bool is_tick) {
   gate_.advance();
   if (is_tick) {
     submit_if_awaited();
-    gate_.relieve();
+    gate_.break_stall();
   }
   call_back();
 }
@@ -123,8 +124,8 @@ void Queue::submit_if_awaited() {
   if (hints_.step_end.text && now - idle_since_ > kPause) {
     std::vector<Segment> segments = cut_all(pending_, hints_, hints_.step_end);
     submit(segments);
-  } else if (now - idle_since_ >= Gate::patience(pending_.size()) || now - since >= kLongestKeptWaiting) {
-    // Unfused, a stall anywhere gives programs from one small set.
+  } else if (now - idle_since_ >= Gate::stall_timeout(pending_.size()) || now - since >= kLongestKeptWaiting) {
+    // Each collective goes alone, so that the programs are the same wherever the host has stalled.
     Segment segment = cut_after_collectives(pending_);
     if (explaining) post({"cut", segment.reason.text});
     gate_.submit(std::move(segment.calls), Gate::Kind::Unfused);
@@ -183,7 +184,7 @@ void Queue::complete_op() {
   Lock lock(mutex_);
   flush(lock, "Debug mode", HostRead{});
   executor_.wait_until_done(lock);
-  raise_watched(device_);
+  raise_for_this_thread(device_);
 }
 
 // Copies of the calls, whose results nothing holds, leave only what the checks need: seldom more than a few indices.
@@ -226,7 +227,7 @@ void Queue::finish_collectives(const Communicator* comm) {
   executor_.wait_until_done(lock);
 }
 
-void Queue::download(const ArrayPtr& array, std::span<std::byte> host, bool overtakes, Extent used) {
+void Queue::download(const ArrayPtr& array, std::span<std::byte> host, bool overtakes, ByteRange used) {
   Trace::forbid();
   ++counters.host_reads;
   Lock lock(mutex_);
@@ -258,7 +259,7 @@ ArrayPtr Queue::copy_to(const ArrayPtr& array, c10::DeviceIndex device) {
   executor_.wait_until_launched(lock);
   // The other device cannot wait for this one to find out whether the array is valid.
   const Validity* validity = array->validity.get();
-  if (!array->buffer || array->is_lost() || (validity && validity->is_suspect && !validity->is_known)) {
+  if (!array->buffer || array->is_lost() || (validity && validity->may_be_tainted && !validity->is_known)) {
     wait_for(lock, *array, /*overtakes=*/true);
   }
   ArrayPtr copy = c10::make_intrusive<Array>(array->type, device);

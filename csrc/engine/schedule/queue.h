@@ -62,9 +62,9 @@ class Queue {
   // Waits until the other ranks, or those of `comm`, need nothing more of this queue. Raises nothing.
   void finish_collectives(const Communicator* comm = nullptr);
 
-  // Copies `array` to `host`, row-major. Raises if any of its bytes that are `used` is invalid. One that `overtakes`
-  // waits for no later launch.
-  void download(const ArrayPtr& array, std::span<std::byte> host, bool overtakes = false, Extent used = {});
+  // Copies `array` to `host`, row-major. Raises if any of its bytes that are `used` is invalid. One that `overtakes`,
+  // as on a side stream, waits for no later launch.
+  void download(const ArrayPtr& array, std::span<std::byte> host, bool overtakes = false, ByteRange used = {});
 
   // Raises as `download` would.
   void expect_valid(const ArrayPtr& array);

@@ -14,7 +14,7 @@ constexpr size_t kMostCalls = 1 << 16;
 // The same on every device, so that a rehearsal cuts where the real run will.
 constexpr int64_t kMostUploadedBytes = int64_t{1} << 30;
 
-// A loop's turns are launched in groups of about this many calls: enough to hide a launch, and quick to compile.
+// A loop's iterations are launched in groups of about this many calls: enough to hide a launch, and quick to compile.
 constexpr size_t kCallsInLoopProgram = 256;
 // A search takes linear time, so the queue must double before the next.
 constexpr size_t kCallsAtFirstSearch = 1024;
@@ -27,34 +27,34 @@ constexpr int64_t kFewestWeightBytes = 64 << 20;
 constexpr size_t kLossesKept = 3;
 
 // Gives each call that makes state a segment, with the calls before it. As one program a large model's weights would
-// take minutes to compile, and hold all their random bits at once. Apart, like layers share their programs.
+// take minutes to compile, and hold all their random bits at once. Cut up, equal layers share their programs.
 std::vector<std::pair<size_t, Reason>> cuts_for_state(Calls& pending) {
   std::vector<std::pair<size_t, Reason>> cuts;
   if (std::ranges::any_of(pending, &Call::makes_state)) std::ranges::stable_partition(pending, &Call::makes_state);
-  size_t optimizers = 0;
+  size_t for_optimizer = 0;
   int64_t drawn_bytes = 0;
   for (size_t i = 0; i < pending.size() && (pending[i].makes_state || pending[i].phase == Phase::Other); ++i) {
     const Call& call = pending[i];
     if (call.makes_state) {
-      cuts.push_back({++optimizers, {"the initialisation of an optimizer", call.site.source.line}});
+      cuts.push_back({++for_optimizer, {"the initialisation of an optimizer", call.site.source.line}});
     } else if (call.inputs.empty() && std::ranges::any_of(call.function->scalar_args(), &ir::ScalarArg::is_random)) {
       cuts.push_back({i + 1, {"the initialisation of a large model", call.site.source.line}});
       for (const ArrayPtr& output : call.outputs) drawn_bytes += output->type.bytes();
     }
   }
-  if (cuts.size() < optimizers + kFewestWeightDraws || drawn_bytes < kFewestWeightBytes) cuts.resize(optimizers);
+  if (cuts.size() < for_optimizer + kFewestWeightDraws || drawn_bytes < kFewestWeightBytes) cuts.resize(for_optimizer);
   return cuts;
 }
 
-// Takes the segments of the State and the Loop rule. A loop's last turns stay, since the arrays that they drop are
+// Takes the segments of the State and the Loop rule. A loop's last iterations stay, since the arrays that they drop are
 // still alive in the user's variables.
 std::vector<Segment> take_recurring(Calls& pending) {
   std::vector<std::pair<size_t, Reason>> cuts = cuts_for_state(pending);
   const std::span rest = std::span(pending).subspan(cuts.empty() ? 0 : cuts.back().first);
   if (const std::optional<Loop> loop = rest.size() >= 2 * kCallsInLoopProgram ? find_loop(rest) : std::nullopt) {
     const size_t group = std::bit_floor(std::max<size_t>(kCallsInLoopProgram / loop->period, 1));
-    for (size_t turn = loop->start > 0 ? 0 : group; turn < loop->turns; turn += group) {
-      cuts.push_back({pending.size() - rest.size() + loop->start + turn * loop->period,
+    for (size_t iteration = loop->start > 0 ? 0 : group; iteration < loop->iterations; iteration += group) {
+      cuts.push_back({pending.size() - rest.size() + loop->start + iteration * loop->period,
                       {"a loop that repeats", rest[loop->start].site.source.line}});
     }
   }

@@ -3,8 +3,8 @@
 //
 // Besides cutting on demand, it has four rules:
 // - Step: a step is one program. It ends where a hint says, or where a forward pass follows a backward pass.
-// - State: what makes a model's or an optimizer's state is apart, so that the first step is like the later ones.
-// - Loop: a loop is cut at the same point of each turn, so that its segments share a program.
+// - State: new weights and optimizer state get programs of their own, so that the first step is like the later ones.
+// - Loop: a loop is cut at the same point of each iteration, so that its segments share a program.
 // - Cap: only so many calls, and so many uploaded bytes, are pending.
 #pragma once
 

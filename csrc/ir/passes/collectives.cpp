@@ -47,7 +47,7 @@ FunctionPtr replace_collectives(const Function& function, const std::function<Va
 
 class Interconnect {
  public:
-  explicit Interconnect(const Slice& slice) : slice_(slice) {}
+  explicit Interconnect(const DeviceSlice& slice) : slice_(slice) {}
 
   // A TPU holds 64-bit and complex numbers as pairs of words, and its collectives take only the words.
   Value emit(Prim prim, Value x, Members members, Reduction reduction) {
@@ -99,7 +99,7 @@ class Interconnect {
     return combine_all(reduction, all, shape);
   }
 
-  const Slice& slice_;
+  const DeviceSlice& slice_;
   int64_t channels_ = 0;
 };
 
@@ -109,7 +109,7 @@ Value collective(Prim prim, Value x, Members members, Reduction reduction) {
   return Builder::current().emit(Interconnect::describe(prim, x.dtype(), members, reduction), {x})[0];
 }
 
-FunctionPtr over_interconnect(const Function& function, const Slice& slice) {
+FunctionPtr over_interconnect(const Function& function, const DeviceSlice& slice) {
   Interconnect interconnect(slice);
   return replace_collectives(*unpack_collectives(function), [&](const Node& node, Value x) {
     return interconnect.emit(node.prim, x, members_of(node), reduction_of(node));
@@ -128,7 +128,7 @@ FunctionPtr through_host(const Function& function) {
   });
 }
 
-FunctionPtr among_twins(const Function& function) {
+FunctionPtr as_if_ranks_equal(const Function& function) {
   return replace_collectives(function, [](const Node& node, Value x) {
     const int64_t count = members_of(node).count;
     const Dims& shape = node.types[0].shape;

@@ -22,13 +22,13 @@ Value collective(Prim prim, Value x, Members members, Reduction reduction = Redu
 inline Members members_of(const Node& node) { return {node.attrs[0][0], node.attrs[0][1]}; }
 
 // The devices that run one program together.
-struct Slice {
+struct DeviceSlice {
   Dims devices;
   std::map<int64_t, int64_t> strides;  // For each stride among ranks, that among `devices`.
 };
 
 // As StableHLO's collectives, for chips that are wired to each other.
-FunctionPtr over_interconnect(const Function& function, const Slice& slice);
+FunctionPtr over_interconnect(const Function& function, const DeviceSlice& slice);
 
 // As calls of kHostTransportCall. Each takes an array and a token, and gives an array and the next token, which keeps
 // them in order. For a reduce-scatter the host only exchanges the parts, since Gloo would reduce the whole array on
@@ -36,6 +36,6 @@ FunctionPtr over_interconnect(const Function& function, const Slice& slice);
 FunctionPtr through_host(const Function& function);
 
 // As what they would give if every rank held the same data.
-FunctionPtr among_twins(const Function& function);
+FunctionPtr as_if_ranks_equal(const Function& function);
 
 }  // namespace torchtpu::ir

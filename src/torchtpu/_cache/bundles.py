@@ -79,7 +79,7 @@ def _difference(theirs: disk.Compiler, ours: disk.Compiler) -> str:
     return "; ".join(f"its {name} is {theirs.get(name)!r}, not {ours[name]!r}" for name in changed)
 
 
-def open_named() -> tuple[list[_C.Store], bool]:
+def open_named() -> tuple[list[_C.DiskCache], bool]:
     """The usable bundles that TORCH_TPU_BUNDLE names, and whether they are meant to hold every program."""
     stores, is_complete = [], False
     for named in filter(None, os.environ.get("TORCH_TPU_BUNDLE", "").split(os.pathsep)):

@@ -57,11 +57,11 @@ def live_compiler() -> Compiler:
     return describe_compiler(platforms.choose().plugin, _C.device_kind(0))
 
 
-def open_folder(root: Path, compiler: Compiler, private: bool) -> _C.Store:
-    return _C.Store(os.fsencode(root), json.dumps(compiler, sort_keys=True), private)
+def open_folder(root: Path, compiler: Compiler, private: bool) -> _C.DiskCache:
+    return _C.DiskCache(os.fsencode(root), json.dumps(compiler, sort_keys=True), private)
 
 
-def open_default() -> _C.Store | None:
+def open_default() -> _C.DiskCache | None:
     root = folder()
     # The CPU plugin divides loops among the cores that it has when it compiles.
     cores = str(len(os.sched_getaffinity(0))) if _C.platform_name() == "cpu" else ""

@@ -94,7 +94,7 @@ def errors() -> None:
 
 def stored_programs() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _C.set_stores(disk.open_folder(Path(folder), disk.live_compiler(), private=True), [], False)
+        _C.set_disk_caches(disk.open_folder(Path(folder), disk.live_compiler(), private=True), [], False)
         try:
             for _ in range(2):
                 _C.forget_programs()

@@ -84,4 +84,4 @@ def _trace(name: str, settings: list[float], operands: list[Tensor]) -> list[Ten
 
 
 def install() -> None:
-    _C.set_writer(hidden_from_dynamo(_trace))
+    _C.set_kernel_builder(hidden_from_dynamo(_trace))

@@ -79,7 +79,7 @@ def start() -> None:
 def open_caches() -> None:
     from torchtpu._cache import bundles, disk
 
-    _C.set_stores(disk.open_default(), *bundles.open_named())
+    _C.set_disk_caches(disk.open_default(), *bundles.open_named())
 
 
 def _start_plugin() -> None:

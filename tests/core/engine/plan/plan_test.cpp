@@ -53,7 +53,7 @@ TEST(Plans, ReadEachInputOnceAndGiveOnlyWhatIsHeld) {
 TEST(Plans, LoseTheDependantsOfALostInput) {
   Calls earlier;
   const ArrayPtr lost = append(earlier, fill(2, 0));
-  lose(earlier[0], taint_of(std::make_shared<Failure>()));
+  mark_lost(earlier[0], taint_of(std::make_shared<Failure>()));
   Calls calls;
   const ArrayPtr dependant = append(calls, negate(append(calls, negate(lost))));
   const ArrayPtr unrelated = append(calls, sum(input()));
@@ -85,8 +85,8 @@ TEST(Keys, TellApartTheInterfacesOfOneGraph) {
   const Plan keeping(calls, /*donates=*/false);
   middle.reset();
   const Plan giving_less(calls);
-  EXPECT_EQ(donating.graph, keeping.graph);
-  EXPECT_EQ(donating.graph, giving_less.graph);
+  EXPECT_EQ(donating.computation, keeping.computation);
+  EXPECT_EQ(donating.computation, giving_less.computation);
   EXPECT_NE(donating.key, keeping.key);
   EXPECT_NE(keeping.key, giving_less.key);
 }

@@ -167,7 +167,7 @@ TEST_F(Segmenter, ACutForAnotherRankEndsAtTheLastCollective) {
 
 std::string loop_in(const Calls& calls) {
   const std::optional<Loop> loop = find_loop(calls);
-  return loop ? c10::str(loop->turns, " turns of ", loop->period, " from ", loop->start) : "none";
+  return loop ? c10::str(loop->iterations, " turns of ", loop->period, " from ", loop->start) : "none";
 }
 
 TEST(Loops, AreFoundBetweenAPrologueAndAnEpilogue) {
