@@ -23,7 +23,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/built: .venv/dev.installed $(NATIVE) CMakeLists.txt pyproject.toml
-	@echo "Building the C++ core, which takes about eight minutes on two cores the first time."
+	@echo "Building the C++ core, which takes about six minutes on two cores the first time."
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps -Cbuild-dir=build/editable --editable .
 	touch $@
 

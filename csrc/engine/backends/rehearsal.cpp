@@ -52,8 +52,6 @@ std::pair<std::vector<Rehearsal::NotedProgram>, std::vector<Rehearsal::NotedLaun
 }
 
 void Rehearsal::preview(c10::DeviceIndex device, Calls& segment) {
-  // As at the gate, a collective on its own donates nothing and gives its result.
-  const Call pinned = segment.size() == 1 && is_collective(segment[0]) ? segment[0] : Call{};
   drop_dead_calls(segment);
   if (segment.empty()) return;
   note(device, segment);

@@ -48,10 +48,11 @@ void sort_by_dependence(Calls& calls) {
 
 }  // namespace
 
-void Executor::submit(Calls segment, bool is_step, std::optional<HostRead> read) {
+void Executor::submit(Calls segment, bool is_step, std::optional<HostRead> read, ArrayList pins) {
   set_stage(segment, Array::Stage::Submitted);
   const bool can_plan = !backend->previews() && (jobs_.empty() || jobs_.back().is_transient);
   Job& job = jobs_.emplace_back(std::move(segment), ++submitted_, backend->previews());
+  job.pins = std::move(pins);
   try {
     if (can_plan) make_plan(job, is_step, read);
   } catch (const std::exception&) {

@@ -21,8 +21,8 @@ class Executor {
   ProgramCache& programs;
   const std::function<void()> wake;
 
-  // A training step may borrow a program.
-  void submit(Calls segment, bool is_step = false, std::optional<HostRead> read = {});
+  // A training step may borrow a program. `pins` are held until the launch.
+  void submit(Calls segment, bool is_step = false, std::optional<HostRead> read = {}, ArrayList pins = {});
 
   // Submits the suspended calls if `wanted` or a call of `next` needs one of them.
   void resume(const Calls& next, const Array* wanted = nullptr);
@@ -63,6 +63,7 @@ class Executor {
     std::optional<Plan> plan{};
     ProgramPtr program{};
     Preparation preparation{};
+    ArrayList pins{};
   };
 
   void make_plan(Job& job, bool is_step = false, std::optional<HostRead> read = {});

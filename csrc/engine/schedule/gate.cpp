@@ -36,9 +36,20 @@ bool reads_any(const Call& call, const ska::flat_hash_set<const Array*>& arrays)
 // A group without a coordinator plays all its ranks in this process, so there is nobody to wait for.
 void submit_for_all_ranks(Executor& executor, Calls segment) {
   std::vector<const Call*> calls;
-  for (const Call& call : segment) calls.push_back(&call);
-  if (clique_of(calls)) return executor.submit(std::move(segment));
-  for (Calls& piece : split_at_collectives(std::move(segment))) executor.submit(std::move(piece));
+  for (const Call& call : segment) {
+    calls.push_back(&call);
+    if (!call.collective) continue;
+    const auto done = std::make_shared<HostEvent>();
+    done->set();
+    *call.collective->status = {done, validity_of(nullptr)};
+  }
+  if (segment.size() > 1 && clique_of(calls)) return executor.submit(std::move(segment));
+  for (Calls& piece : split_at_collectives(std::move(segment))) {
+    // As among real ranks, a single collective gives its result and donates nothing.
+    ArrayList pins = is_collective(piece[0]) ? piece[0].inputs : ArrayList();
+    if (is_collective(piece[0])) pins.append(piece[0].outputs.begin(), piece[0].outputs.end());
+    executor.submit(std::move(piece), /*is_step=*/false, /*read=*/{}, std::move(pins));
+  }
 }
 
 }  // namespace

@@ -210,7 +210,6 @@ bool Queue::wait_for(const CollectiveStatus& status, Clock::time_point deadline,
   Lock lock(mutex_);
   const auto is_it = [&](const Call& call) { return call.collective && call.collective->status.get() == &status; };
   if (std::ranges::any_of(pending_, is_it)) flush(lock, "a wait for a collective");
-  if (executor_.backend->previews()) return true;
   gate_.note_poll();
   if (!gate_.wait(lock, [&] { return status.launch || status.failure; }, nullptr, deadline)) return false;
   if (!raises) return status.failure || status.launch->is_ready();
