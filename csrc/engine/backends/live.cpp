@@ -147,7 +147,7 @@ bool LiveBackend::is_precompiled(const ir::Function& function, const ir::Printin
 }
 
 Launched LiveBackend::launch(const LaunchRequest& request) {
-  std::vector<PJRT_Buffer*> arguments;
+  c10::SmallVector<PJRT_Buffer*, 8> arguments;
   arguments.reserve(request.arguments.size());
   for (const Buffer* argument : request.arguments) arguments.push_back(handle_of(*argument).get());
   if (!request.through_host.empty()) expect_collectives(request.through_host);

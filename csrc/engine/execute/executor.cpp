@@ -76,7 +76,7 @@ void Executor::make_plan(Job& job, bool is_step, std::optional<HostRead> read) {
 }
 
 void Executor::advance() {
-  for (conclude_launches(); !jobs_.empty(); conclude_launches()) {
+  while (!jobs_.empty()) {
     try {
       if (!try_launch(jobs_.front())) break;
       if (jobs_.front().is_transient) count_as_transient(jobs_.front().calls, -1);
@@ -85,6 +85,7 @@ void Executor::advance() {
       retry_or_bisect(error);
     }
   }
+  conclude_launches();
   if (!jobs_.empty() && jobs_.back().plan && !std::exchange(jobs_.back().is_transient, true)) {
     count_as_transient(jobs_.back().calls, 1);
   }

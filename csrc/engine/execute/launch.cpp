@@ -29,7 +29,7 @@ Launch::Launch(Backend& backend, c10::DeviceIndex device, const Plan& plan, cons
                       c10::str("it needs ", c10::CachingAllocator::format_size(needed), " more"));
   }
 
-  std::vector<const Buffer*> arguments;
+  c10::SmallVector<const Buffer*, 8> arguments;
   arguments.reserve(plan.inputs.size() + 2);
   for (const Array* input : plan.inputs) arguments.push_back(input->buffer.get());
   c10::SmallVector<BufferPtr, 2> uploads;
