@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 SETTING = """
 import os, torch
 model, x, ids = torch.nn.Linear(4, 4).to("tpu"), torch.ones(2, 4, device="tpu"), torch.ones(2, 9, device="tpu")
-optimizer, batch, loss = torch.optim.SGD(model.parameters()), x, model(x).sum()
+optimizer, batch = torch.optim.SGD(model.parameters()), x
 
 def step():
     model(torch.ones(2, 4, device="tpu")).sum().backward()
