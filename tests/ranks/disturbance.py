@@ -24,6 +24,8 @@ def disturbing(rank, size, case):
     seconds = []
 
     def read(optimizer, *_):
+        if "late_errors" in str(case):
+            return  # Their weights are invalid on purpose, and a read would rightly raise.
         weight = draws.choice(optimizer.param_groups[0]["params"])
         if (x := draws.choice([weight, weight.grad, None, None])) is not None:
             (x.to_local() if isinstance(x, DTensor) else x).detach().cpu()
