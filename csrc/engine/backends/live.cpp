@@ -93,7 +93,7 @@ std::unique_ptr<const Executable> build(const ir::Function& function, const ir::
   auto executable = std::make_unique<PjrtExecutable>();
   executable->text = module.text();
   executable->name = program_name(executable->text);
-  if (!dump_folder.empty()) dump(executable->text, dump_folder, number);
+  if (!dump_folder.empty()) dump(executable->text, executable->name, dump_folder, number);
 
   const ScopedSpan span(Track::Compiles, "compile program " + to_hex(executable->name).substr(0, 8), 0, correlation);
   const Clock::time_point start = Clock::now();

@@ -78,8 +78,7 @@ void Rehearsal::note(c10::DeviceIndex device, Calls& segment) {
 CompilationPtr Rehearsal::compile(ir::FunctionPtr function, ir::Printing how) {
   how.for_tpu = targets_tpu != 0;
   const ir::Module module(*function, how);
-  NotedProgram noted{module.text(), module.located_text(), function->nodes().size(), flops_of(*function),
-                     how.devices.size()};
+  NotedProgram noted{module.text(), module.located_text(), flops_of(*function), how.devices.size()};
   for (const ir::Id result : function->results()) noted.output_bytes += function->type(result).bytes();
   for (size_t i = 0; i < function->inputs().size(); ++i) {
     noted.input_bytes += function->inputs()[i].bytes();

@@ -14,9 +14,8 @@ class Rehearsal final : public Backend {
   struct NotedProgram {
     std::string text;          // As a live run would compile it.
     std::string located_text;  // With the origin of each primitive.
-    size_t primitives = 0;
-    int64_t flops = 0;   // Of its products and convolutions.
-    size_t devices = 0;  // That run it together, if it has collectives.
+    int64_t flops = 0;         // Of its products and convolutions.
+    size_t devices = 0;        // That run it together, if it has collectives.
     int64_t input_bytes = 0;
     int64_t output_bytes = 0;  // Of those that take over no input.
   };

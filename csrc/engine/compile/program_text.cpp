@@ -36,11 +36,11 @@ std::string save_failed(const Call& call, bool for_tpu) {
   }
 }
 
-void dump(const std::string& text, const std::string& folder, int number) {
+void dump(const std::string& text, const ir::Hash& name, const std::string& folder, int number) {
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
   const std::string digits = std::to_string(100000 + number).substr(1);
-  std::ofstream file(c10::str(folder, '/', digits, '-', to_hex(program_name(text)).substr(0, 16), ".mlir"));
+  std::ofstream file(c10::str(folder, '/', digits, '-', to_hex(name).substr(0, 16), ".mlir"));
   static std::atomic_flag warned;
   if (!(file << text << std::flush) && !warned.test_and_set()) {
     post_warning(c10::str("cannot write programs to TORCH_TPU_DUMP_DIR=", folder));

@@ -15,6 +15,6 @@ std::string save_failed(const std::string& text);
 std::string save_failed(const Call& call, bool for_tpu);
 
 // Writes it to TORCH_TPU_DUMP_DIR's `folder`. `number` orders the files.
-void dump(const std::string& text, const std::string& folder, int number);
+void dump(const std::string& text, const ir::Hash& name, const std::string& folder, int number);
 
 }  // namespace torchtpu::engine
