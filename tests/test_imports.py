@@ -1,4 +1,4 @@
-"""The Python package has no import cycle, its folders are layers, and only one module touches PyTorch's private parts.
+"""The Python package has no import cycle, its folders are layers, and only one package touches PyTorch's private parts.
 
 An import counts wherever it is: at the top of a file, inside a function, or as a module's name in a string.
 """
@@ -147,7 +147,7 @@ def is_aten_op(name):
 
 
 def our_names():
-    nodes = [node for module, tree in TREES.items() if module != COMPAT for node in ast.walk(tree)]
+    nodes = [node for module, tree in TREES.items() if not module.startswith(COMPAT) for node in ast.walk(tree)]
     stored = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
     defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     return defined | {node.attr for node in stored if root_of(node) == "self"}
@@ -190,7 +190,7 @@ def test_no_other_module_uses_a_private_part_of_pytorch():
     found = {
         module: list(private_uses(tree, lambda name, module=module: module in PATCHES_OF_LIBRARIES or name in known))
         for module, tree in TREES.items()
-        if module != COMPAT
+        if not module.startswith(COMPAT)
     }
     assert {module: uses for module, uses in found.items() if uses} == {}
 
@@ -214,7 +214,7 @@ def test_the_search_for_private_uses_finds_them(source, is_refused):
     assert bool(list(private_uses(ast.parse(source), lambda _: False))) == is_refused
 
 
-def test_whatever_of_ours_replaces_an_attribute_of_pytorch_comes_from_that_module():
+def test_whatever_of_ours_replaces_an_attribute_of_pytorch_comes_from_that_package():
     """The source cannot show a patch that is made through a variable, so this looks at PyTorch afterwards."""
     script = """
         import json, os, sys, types, torch, torchtpu
@@ -227,9 +227,9 @@ def test_whatever_of_ours_replaces_an_attribute_of_pytorch_comes_from_that_modul
             for owner in modules + classes:
                 for name, value in list(vars(owner).items()):
                     if type(value) is types.FunctionType and value.__code__.co_filename.startswith(ours):
-                        found[name] = os.path.basename(value.__code__.co_filename)
+                        found[name] = os.path.relpath(value.__code__.co_filename, ours).split(os.sep)[0]
         print(json.dumps(found))
     """
     found = json.loads(run_python(script).stdout)
-    assert found.pop("rendezvous") == "fake_world.py"  # A rehearsal hands it to `patched_rendezvous`.
-    assert set(found.values()) == {"_torch_compat.py"} and {"adam", "_make_grads", "_validate_device"} <= found.keys()
+    assert found.pop("rendezvous") == "_distributed"  # A rehearsal hands it to `patched_rendezvous`.
+    assert set(found.values()) == {"_torch_compat"} and {"adam", "_make_grads", "_validate_device"} <= found.keys()

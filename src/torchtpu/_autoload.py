@@ -76,11 +76,12 @@ def install() -> None:
     from torchtpu import _C, _torch_compat, integrations, tpu
     from torchtpu._distributed import process_group
     from torchtpu._runtime import startup
+    from torchtpu._torch_compat import patches
 
     startup.prepare(on_first_use=_install_the_rest)
-    _torch_compat.patch_inductor(_compile_backend_for)
-    _torch_compat.patch_graph_exit(lambda error: _C.fail_capture(f"its block raised {error!r}"))
-    _torch_compat.patch_fork_rng()
+    patches.patch_inductor(_compile_backend_for)
+    patches.patch_graph_exit(lambda error: _C.fail_capture(f"its block raised {error!r}"))
+    patches.patch_fork_rng()
     process_group.register()
     _torch_compat.register_device_module(tpu)
     sys.modules.update({"torch.tpu.ops": tpu.ops, "torch.tpu.pallas": tpu.pallas})
@@ -95,12 +96,13 @@ def _compile_backend_for(graph: torch.fx.GraphModule) -> Callable[..., Any] | No
 
 
 def _install_the_rest() -> None:
-    from torchtpu import _decompositions, _late_errors, _optimizers, _torch_compat
+    from torchtpu import _decompositions, _late_errors, _optimizers
     from torchtpu._compile import fakes
     from torchtpu._debug import notices, xprof
     from torchtpu._kernels import attention, ragged  # noqa: F401  (`ragged` adds a decomposition)
+    from torchtpu._torch_compat import patches
 
-    _torch_compat.patch_tensor_printing()
+    patches.patch_tensor_printing()
     notices.install()
     xprof.install()
     attention.install()

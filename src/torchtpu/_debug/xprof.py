@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from torchtpu import _C, _torch_compat
+from torchtpu import _C
+from torchtpu._torch_compat import patches
 from torchtpu._utils import protobuf
 
 # Fields of XSpace, XPlane and XLine.
@@ -18,7 +19,7 @@ _CLOCK_TIMES = range(10**18, 2**63)  # Nanoseconds since 1970. Any other start c
 
 
 def install() -> None:
-    _torch_compat.patch_chrome_trace(_write_plugin_trace)
+    patches.patch_chrome_trace(_write_plugin_trace)
 
 
 def _start_of(line: protobuf.Field) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchtpu import _torch_compat
+from torchtpu._torch_compat import patches
 
 _group_sizes: list[int] = []
 
@@ -38,7 +38,7 @@ def as_rank_zero(world_size: int, local_size: int) -> Iterator[list[int]]:
     excepthook = sys.excepthook  # `init_process_group` wraps it, to print the rank.
     had_world = dist.is_initialized()
     try:
-        with _torch_compat.patched_rendezvous(rendezvous):
+        with patches.patched_rendezvous(rendezvous):
             yield joined
     finally:
         sys.excepthook = excepthook if joined else sys.excepthook

@@ -9,6 +9,7 @@ from torchtpu import _C, _torch_compat
 from torchtpu._distributed import fake_world
 from torchtpu._runtime import startup
 from torchtpu._targets import platforms, slices
+from torchtpu._torch_compat import patches
 from torchtpu._utils import waiting
 
 NAME = "tpu_dist"
@@ -19,7 +20,7 @@ def register() -> None:
         return
     for name in (NAME, "tpu"):
         dist.Backend.register_backend(name, _create, extended_api=True, devices=["tpu", "cpu"])
-    _torch_compat.patch_process_groups(_choose_backend)
+    patches.patch_process_groups(_choose_backend)
 
 
 def _choose_backend(asked: str) -> str:

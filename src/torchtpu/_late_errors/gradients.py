@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from torchtpu import _C
-from torchtpu._torch_compat import has_own_storage, local_tensor, patch_initial_gradients
+from torchtpu._torch_compat import has_own_storage, local_tensor
+from torchtpu._torch_compat.patches import patch_initial_gradients
 
 
 def install() -> None:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torchtpu import _C, _torch_compat
+from torchtpu import _C
+from torchtpu._torch_compat import patches
 
 
 def install() -> None:
-    _torch_compat.patch_save(_writing)
+    patches.patch_save(_writing)
 
 
 @contextlib.contextmanager

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from torchtpu import _C, _torch_compat
+from torchtpu import _C
+from torchtpu._torch_compat import patches
 
 _HYPERPARAMETERS = ("lr", "beta1", "beta2", "weight_decay", "eps")
 _FLAGS = ("decoupled_weight_decay", "maximize", "capturable")
 
 
 def install() -> None:
-    _torch_compat.patch_adam(_step_as_one_op)
+    patches.patch_adam(_step_as_one_op)
 
 
 def _step_as_one_op(lists: tuple[Any, ...], options: dict[str, Any]) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from torchtpu import _torch_compat
+from torchtpu._torch_compat import patches
 
 
 def install() -> None:
-    _torch_compat.patch_sgd(_prepare)
+    patches.patch_sgd(_prepare)
 
 
 def _prepare(lists: tuple[Any, ...], options: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from torchtpu import _torch_compat
+from torchtpu._torch_compat import patches
 
 
 class _TemporaryFile(io.FileIO):
@@ -145,9 +145,9 @@ def guarding(is_at_risk: Callable[[], bool], is_tainted: Callable[[], bool], has
         for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
             wrappers.append((importlib.import_module(name), "serialize_file", guard.serializer))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_torch_compat.patched_zip_writer(guard.zip_writer))
+        stack.enter_context(patches.patched_zip_writer(guard.zip_writer))
         if has_ranks:
-            stack.enter_context(_torch_compat.patched_sharded_save(guard.skips_sharded_save))
+            stack.enter_context(patches.patched_sharded_save(guard.skips_sharded_save))
         for module, name, wrap in wrappers:
             stack.enter_context(mock.patch.object(module, name, wrap(getattr(module, name))))
         yield guard.not_written

@@ -4,11 +4,10 @@ Each file has `apply(module)`, and says when it can go. One for an outside libra
 """
 
 import importlib
-import sys
 import warnings
-from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+
+from torchtpu._utils.imports import after_import
 
 # By the module that is patched.
 _PATCHES = {
@@ -44,29 +43,6 @@ def _apply(module: ModuleType) -> None:
         warnings.warn(f"torchtpu cannot adapt this version of {library} to the tpu device: {error}", stacklevel=1)
 
 
-class _Watched(ModuleSpec):
-    """Learns from importlib that its module has run. A loader could not, for the module that is importing torch."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "_initializing" and not value and self.name in sys.modules:
-            _apply(sys.modules[self.name])
-
-
-class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _PATCHES:
-            return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        if spec := next(filter(None, others), None):
-            spec.__class__ = _Watched
-        return spec
-
-
 def install() -> None:
-    sys.meta_path.insert(0, _Finder())
-    for module in filter(None, map(sys.modules.get, _PATCHES)):
-        if module.__spec__ and getattr(module.__spec__, "_initializing", False):
-            module.__spec__.__class__ = _Watched
-        else:
-            _apply(module)
+    for name in _PATCHES:
+        after_import(name, _apply)

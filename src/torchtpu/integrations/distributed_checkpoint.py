@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torchtpu import _C, _torch_compat
+from torchtpu import _C
+from torchtpu._torch_compat import patches
 
 
 def _expect_valid(values: list[Any]) -> None:
@@ -19,4 +20,4 @@ def _expect_valid(values: list[Any]) -> None:
 
 
 def apply(module: Any) -> None:
-    _torch_compat.patch_save_planner(module, _expect_valid)
+    patches.patch_save_planner(module, _expect_valid)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchtpu import _torch_compat
+from torchtpu._torch_compat import patches
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -16,4 +16,4 @@ def _kernel(name: str) -> Callable[..., Any]:
 
 
 def apply(module: Any) -> None:
-    _torch_compat.patch_flex_attention(module, _kernel("forward"), _kernel("backward"))
+    patches.patch_flex_attention(module, _kernel("forward"), _kernel("backward"))
