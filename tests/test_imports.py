@@ -41,9 +41,11 @@ MAY_IMPORT = {
     "_kernels": {"_targets", "_runtime", "_decompositions"},
     "_compile": {"_runtime", "_decompositions", "_kernels"},
     "_rehearsal": {"_targets", "_cache", "_runtime", "_distributed"},
+    "_sharing": set(),
+    "_translation": {"_targets", "_runtime", "_distributed"},
     "tpu": {"_targets", "_runtime"},
     "integrations": {"_targets", "_distributed", "_decompositions", "_kernels", "tpu"},
-    "_commands": {"_targets", "_cache", "_runtime", "_rehearsal", "tpu"},
+    "_commands": {"_targets", "_cache", "_runtime", "_rehearsal", "_translation", "tpu"},
     "_moved": set(),
     "_other_torch": set(),
     "_autoload": {"_targets", "_other_torch"},
@@ -52,7 +54,7 @@ MAY_IMPORT = {
 }
 # What these may import too, but only when it is first needed, so that `import torch` stays quick.
 MAY_IMPORT_LATER = {
-    "tpu": {"_debug", "_kernels", "_compile", "_rehearsal"},
+    "tpu": {"_debug", "_kernels", "_compile", "_rehearsal", "_translation"},
     "_moved": {"_targets", "_runtime", "_debug"},
     "_autoload": set(MAY_IMPORT) - {"_commands", "_moved", "_autoload", "__main__", "__init__"},
 }

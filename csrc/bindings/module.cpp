@@ -177,4 +177,5 @@ PYBIND11_MODULE(_C, m) {
   torchtpu::bindings::bind_inspection(m);
   torchtpu::bindings::bind_kernels(m);
   torchtpu::bindings::bind_optimizers(m);
+  torchtpu::bindings::bind_translation(m);
 }

@@ -22,6 +22,7 @@ void bind_graphs(pybind11::module_& module);
 void bind_inspection(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);
 void bind_optimizers(pybind11::module_& module);
+void bind_translation(pybind11::module_& module);
 
 // Launches all that is pending on every device, and waits for it and for the compiler. It raises no error of theirs.
 void drain_devices();

@@ -13,6 +13,7 @@ import torch
 
 from torchtpu import _other_torch
 from torchtpu._targets import platforms
+from torchtpu._utils import environment
 
 _installed = False
 _was_imported_by_torch = False
@@ -57,7 +58,8 @@ def autoload() -> None:
 
 
 def _is_wanted() -> bool:
-    return bool(os.environ.get("TORCH_TPU_PLATFORM") or platforms.count_chips() or not _has_gpu())
+    is_asked_for = os.environ.get("TORCH_TPU_PLATFORM") or os.environ.get(environment.TRANSLATION)
+    return bool(is_asked_for or platforms.count_chips() or not _has_gpu())
 
 
 def _has_gpu() -> bool:
@@ -73,7 +75,7 @@ def install() -> None:
     _installed = True
     torch.utils.rename_privateuse1_backend("tpu")
 
-    from torchtpu import _C, _torch_compat, integrations, tpu
+    from torchtpu import _C, _sharing, _torch_compat, integrations, tpu
     from torchtpu._distributed import process_group
     from torchtpu._runtime import startup
     from torchtpu._torch_compat import patches
@@ -86,7 +88,10 @@ def install() -> None:
     _torch_compat.register_device_module(tpu)
     sys.modules.update({"torch.tpu.ops": tpu.ops, "torch.tpu.pallas": tpu.pallas})
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    _sharing.install()
     integrations.install()
+    if os.environ.get(environment.TRANSLATION):
+        tpu.translate_cuda()
 
 
 def _compile_backend_for(graph: torch.fx.GraphModule) -> Callable[..., Any] | None:

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 _FLAGS = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false": False, "off": False, "no": False}
 
+# Private. A process that translates CUDA sets it for its children.
+TRANSLATION = "_TORCHTPU_TRANSLATION"
+
 
 def choice(name: str, options: tuple[str, ...], default: str) -> str:
     value = os.environ.get(name, "").strip().lower() or default

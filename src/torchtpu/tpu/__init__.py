@@ -122,6 +122,7 @@ __all__ = [
     "stats",
     "stream",
     "synchronize",
+    "translate_cuda",
 ]
 
 eager_mode: EagerMode
@@ -132,6 +133,7 @@ explain: Callable[..., Any]
 export_stablehlo: Callable[..., Any]
 forbid_compiles: Callable[..., Any]
 rehearse: Callable[..., Any]
+translate_cuda: Callable[..., Any]
 
 # Imported on first access, to keep `import torch` quick.
 _IMPORTED_AT_FIRST_USE = {
@@ -141,6 +143,7 @@ _IMPORTED_AT_FIRST_USE = {
     "export_stablehlo": "torchtpu._compile.export",
     "forbid_compiles": "torchtpu._debug.explain",
     "rehearse": "torchtpu._rehearsal.report",
+    "translate_cuda": "torchtpu._translation",
 }
 
 # PyTorch calls these by name.

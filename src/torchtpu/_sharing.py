@@ -1,0 +1,5 @@
+"""Passes tensors to other processes and to other libraries."""
+
+
+def install() -> None:
+    pass

@@ -1,0 +1,5 @@
+"""Runs code that was written for CUDA on the device."""
+
+
+def translate_cuda() -> None:
+    pass
