@@ -7,13 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import OutOfMemoryError
 
 from torchtpu import _C
 from torchtpu._runtime import modes, startup
 from torchtpu._runtime.modes import EagerMode, Precision, precision, set_eager_mode
 from torchtpu._runtime.padding import mark_dynamic
+from torchtpu._runtime.sync_debug import get_sync_debug_mode, set_sync_debug_mode
 from torchtpu._torch_compat import causes_graph_break
-from torchtpu.tpu import ops, pallas
+from torchtpu.tpu import _memory as memory
+from torchtpu.tpu import _random as random
+from torchtpu.tpu import _streams as streams
+from torchtpu.tpu import amp, graphs, nvtx, ops, pallas, profiler
 from torchtpu.tpu._devices import (
     current_device,
     device,
@@ -25,21 +30,28 @@ from torchtpu.tpu._devices import (
     is_available,
     is_bf16_supported,
     is_initialized,
+    is_tf32_supported,
     set_device,
     synchronize,
 )
 from torchtpu.tpu._memory import (
     LiveTensor,
     empty_cache,
+    ipc_collect,
     live_tensors,
     max_memory_allocated,
+    max_memory_cached,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
+    memory_cached,
     memory_reserved,
     memory_stats,
+    memory_stats_as_nested_dict,
     memory_summary,
     reset_accumulated_memory_stats,
+    reset_max_memory_allocated,
+    reset_max_memory_cached,
     reset_peak_memory_stats,
 )
 from torchtpu.tpu._random import (
@@ -56,19 +68,25 @@ from torchtpu.tpu._random import (
 from torchtpu.tpu._streams import (
     Event,
     Stream,
+    StreamContext,
     current_stream,
     default_stream,
     is_current_stream_capturing,
     set_stream,
     stream,
 )
+from torchtpu.tpu.graphs import TPUGraph, graph, graph_pool_handle, make_graphed_callables
 
 __all__ = [
     "EagerMode",
     "Event",
     "LiveTensor",
+    "OutOfMemoryError",
     "Precision",
     "Stream",
+    "StreamContext",
+    "TPUGraph",
+    "amp",
     "compare_with_cpu",
     "current_device",
     "current_stream",
@@ -88,28 +106,45 @@ __all__ = [
     "get_device_properties",
     "get_rng_state",
     "get_rng_state_all",
+    "get_sync_debug_mode",
+    "graph",
+    "graph_pool_handle",
+    "graphs",
+    "has_half",
     "init",
     "initial_seed",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
     "is_current_stream_capturing",
     "is_initialized",
+    "is_tf32_supported",
     "live_tensors",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "mark_dynamic",
     "max_memory_allocated",
+    "max_memory_cached",
     "max_memory_reserved",
     "mem_get_info",
+    "memory",
     "memory_allocated",
+    "memory_cached",
     "memory_reserved",
     "memory_stats",
+    "memory_stats_as_nested_dict",
     "memory_summary",
+    "nvtx",
     "ops",
     "pallas",
     "precision",
+    "profiler",
+    "random",
     "rehearse",
     "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
     "reset_peak_memory_stats",
     "reset_stats",
     "seed",
@@ -119,8 +154,10 @@ __all__ = [
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
+    "set_sync_debug_mode",
     "stats",
     "stream",
+    "streams",
     "synchronize",
     "translate_cuda",
 ]
@@ -145,6 +182,8 @@ _IMPORTED_AT_FIRST_USE = {
     "rehearse": "torchtpu._rehearsal.report",
     "translate_cuda": "torchtpu._translation",
 }
+
+has_half = True
 
 # PyTorch calls these by name.
 _lazy_init = startup.start
@@ -198,3 +237,5 @@ class _Module(types.ModuleType):
 
 
 sys.modules[__name__].__class__ = _Module
+# `from torch.tpu.amp import autocast` looks there, and would otherwise load a second copy of the module.
+sys.modules.update({f"torch.tpu.{x}": globals()[x] for x in __all__ if isinstance(globals().get(x), types.ModuleType)})

@@ -48,6 +48,11 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
+def is_tf32_supported() -> bool:
+    """A TPU has no such format. `precision` chooses how float32 is multiplied."""
+    return False
+
+
 @assume_constant_result
 def device_count() -> int:
     return _C.device_count()

@@ -1,5 +1,6 @@
 """Memory statistics. "Allocated" is the bytes of live tensors, computed or not; "reserved", the plugin's own count."""
 
+import functools
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -13,6 +14,14 @@ from torchtpu.tpu._devices import Device, index_of, init, is_initialized
 
 def memory_stats(device: Device = None) -> dict[str, Any]:
     return torch.accelerator.memory_stats(index_of(device))
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in memory_stats(device).items():
+        *path, last = key.split(".")
+        functools.reduce(lambda level, name: level.setdefault(name, {}), path, nested)[last] = value
+    return nested
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -39,6 +48,12 @@ def reset_peak_memory_stats(device: Device = None) -> None:
 def reset_accumulated_memory_stats(device: Device = None) -> None:
     if is_initialized():
         torch.accelerator.reset_accumulated_memory_stats(index_of(device))
+
+
+# Older names, which scripts still call. As on CUDA, either reset is of all peaks.
+memory_cached = memory_reserved
+max_memory_cached = max_memory_reserved
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
@@ -72,6 +87,10 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     total, peak = (formatting.size(x) for x in (sum(size for size, _ in tensors), max_memory_allocated(device)))
     tables = map(formatting.align, ([["Total", "Tensors", "Made at"], *by_line], [["Largest", "Made at"], *largest]))
     return "\n\n".join([f"tpu:{index_of(device)} holds {total} in {len(tensors)} tensors; its peak is {peak}", *tables])
+
+
+def ipc_collect() -> None:
+    """There is never anything to collect: a tensor goes to another process as a copy."""
 
 
 def empty_cache() -> None:

@@ -16,6 +16,16 @@ class Stream(torch.Stream):
         where: dict[str, Any] = identity or {"device": torch.device("tpu", index_of(device)), "priority": priority}
         return super().__new__(cls, **where)
 
+    @property
+    def priority(self) -> int:
+        """As on CUDA, the nearest in `priority_range` to the one that was asked for."""
+        return 0
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        """The least and the greatest priority. No program overtakes another."""
+        return 0, 0
+
 
 class _EventType(type):
     def __instancecheck__(cls, instance: object) -> bool:
@@ -25,7 +35,9 @@ class _EventType(type):
 class Event(metaclass=_EventType):
     """Makes a `torch.Event`. That is not subclassed, because its methods and Stream's take only the exact type."""
 
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
+    ) -> Any:
         init()
         return torch.Event("tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)
 
@@ -55,6 +67,21 @@ def set_stream(stream: torch.Stream) -> None:
     torch.accelerator.set_stream(stream)
 
 
-def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any]:
+class StreamContext:
     """A context in which `stream` is the current one. None changes nothing."""
-    return contextlib.nullcontext() if stream is None else stream
+
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self.stream = stream
+
+    def __enter__(self) -> torch.Stream | None:
+        return None if self.stream is None else self.stream.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        if self.stream is not None:
+            self.stream.__exit__(*exception)
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    if torch.compiler.is_compiling():  # Dynamo can resume a graph only inside the contexts that it knows.
+        return contextlib.nullcontext() if stream is None else stream
+    return StreamContext(stream)
