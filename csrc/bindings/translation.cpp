@@ -1,5 +1,6 @@
 // What a script for CUDA needs of PyTorch's own binaries. None of it happens unless the user asks for it.
 #include <c10/core/Device.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <link.h>
 #include <pybind11/functional.h>
 #include <sys/mman.h>
@@ -76,7 +77,8 @@ void redirect_parser(std::string_view file) {
 }
 
 // Wrappers around each function that takes a device would miss some, slow all of them, and confuse Dynamo and
-// TorchScript, which know functions by identity. PyTorch has no hook in its parser, so its calls of that are redirected.
+// TorchScript, which know functions by identity. PyTorch has no hook in its parser, so its calls of that are
+// redirected.
 void read_cuda_as_tpu(std::function<bool()> listen) {
   listener() = std::move(listen);
   redirect_parser("libtorch_python.so");
@@ -97,6 +99,9 @@ void set_type_attribute(const py::type& type, const py::str& name, const py::obj
 
 void bind_translation(py::module_& module) {
   module.def("read_cuda_as_tpu", torch::wrap_pybind_function(read_cuda_as_tpu));
+  module.def("choose_device", [](c10::DeviceIndex index) {
+    c10::impl::getDeviceGuardImpl(c10::kPrivateUse1)->uncheckedSetDevice({c10::kPrivateUse1, index});
+  });
   module.def("set_type_attribute", set_type_attribute);
 }
 

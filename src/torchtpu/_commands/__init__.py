@@ -6,13 +6,13 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from torchtpu._commands import cache, info, precompile, rehearse, replay
+from torchtpu._commands import cache, info, precompile, rehearse, replay, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("torchtpu", description="PyTorch on Google's TPUs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, rehearse, precompile, cache, replay):
+    for module in (run, info, rehearse, precompile, cache, replay):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )

@@ -1,0 +1,207 @@
+"""The patches by which CUDA comes to mean the device. None is made unless the user asks for it.
+
+Those that are called in the middle of compiled code are hidden from Dynamo, which would try to compile them.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtpu._torch_compat import _never_compile
+
+# Tells, of the code that asks a question of a tpu tensor or device, whether the answer is CUDA's.
+SeesCuda = Callable[[CodeType], bool]
+
+# ---- Attributes of modules that depend on who looks them up ----
+
+
+class _ByCaller:
+    """Leaves the module's own value where it is, since PyTorch knows its functions by identity.
+
+    Each caller's value is a plain attribute under another name, which Dynamo can guard on whatever frame is running.
+    """
+
+    def __init__(self, name: str, values: Mapping[str, Any], caller_of: Callable[[CodeType], str]) -> None:
+        self.name, self.values, self.caller_of = name, values, caller_of
+
+    def alias(self, code: CodeType) -> str:
+        return f"_{self.name}_for_{self.caller_of(code)}"
+
+    def __get__(self, module: ModuleType | None, _owner: type) -> Any:
+        return self if module is None else getattr(module, self.alias(sys._getframe(1).f_code))
+
+    def __set__(self, module: ModuleType, assigned: Any) -> None:
+        """What a program assigns holds for all callers, until it puts back what any of them saw."""
+        is_restored = any(assigned is value for value in self.values.values())
+        for caller, value in self.values.items():
+            seen = value if is_restored else assigned
+            setattr(
+                type(module), f"_{self.name}_for_{caller}", seen if isinstance(seen, property) else staticmethod(seen)
+            )
+
+
+_never_compile(_ByCaller.__get__)
+
+
+def vary_by_caller(
+    module: ModuleType, name: str, values: Mapping[str, Any], caller_of: Callable[[CodeType], str]
+) -> None:
+    """Has `module.name` give the value for the caller that `caller_of` names. A value may be a `property`."""
+    kind = type(module)
+    if "_varies_by_caller" not in vars(kind):
+        module.__class__ = type(kind.__name__, (kind,), {"_varies_by_caller": True})
+    setattr(type(module), name, _ByCaller(name, values, caller_of))
+    setattr(module, name, next(iter(values.values())))
+
+
+# ---- What tensors and devices say of themselves ----
+
+
+def patch_device_names(sees_cuda: SeesCuda, set_attribute: Callable[[type, str, Any], None]) -> None:
+    """`device.type`, `str(device)`, `repr(device)` and `x.is_cuda`. Python's `setattr` refuses `torch.device`."""
+
+    def spelled(original: Callable[[torch.device], str]) -> Callable[[torch.device], str]:
+        def spell(self: torch.device) -> str:
+            text = original(self)
+            return text.replace("tpu", "cuda") if "tpu" in text and sees_cuda(sys._getframe(1).f_code) else text
+
+        _never_compile(spell)
+        return spell
+
+    def is_cuda(self: Tensor) -> bool:
+        return is_really_cuda(self) or (self.device.type == "tpu" and sees_cuda(sys._getframe(1).f_code))
+
+    _never_compile(is_cuda)
+    own, is_really_cuda = vars(torch.device), vars(torch._C.TensorBase)["is_cuda"].__get__
+    set_attribute(torch.device, "type", property(spelled(own["type"].__get__)))
+    for name in ("__str__", "__repr__"):
+        set_attribute(torch.device, name, spelled(own[name]))
+    Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
+
+
+def patch_dynamo(module: Any, sees_cuda: SeesCuda) -> None:
+    """Dynamo looks attributes up from its own frames, so compiled code would take other branches than eager code.
+
+    `module` is `torch._dynamo.symbolic_convert`.
+    """
+    from torch._dynamo import variables
+
+    translator = module.InstructionTranslatorBase
+    load, call, constant = translator._load_attr, translator.call_function, variables.ConstantVariable.create
+
+    def is_tpu_device(variable: Any) -> bool:
+        value = variable.value if isinstance(variable, variables.ConstantVariable) else None
+        return isinstance(value, torch.device) and value.type == "tpu"
+
+    def answer(self: Any, owner: Any, name: str) -> Any:
+        """What the code that is being traced would get for the attribute, or None if that is what Dynamo gets."""
+        if name == "type" and is_tpu_device(owner) and sees_cuda(self.f_code):
+            return constant("cuda")
+        if name == "is_cuda" and isinstance(owner, variables.TensorVariable):
+            is_ours = owner.device is not None and owner.device.type == "tpu"
+            return constant(True) if is_ours and sees_cuda(self.f_code) else None
+        found = vars(type(owner.value)).get(name) if isinstance(owner, variables.PythonModuleVariable) else None
+        if not isinstance(found, _ByCaller):
+            return None
+        self.push(owner)
+        load(self, found.alias(self.f_code))
+        return self.pop()
+
+    def load_attr(self: Any, name: str) -> None:
+        if (result := answer(self, self.stack[-1], name)) is None:
+            return load(self, name)
+        self.stack[-1] = result
+
+    def call_function(self: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        builtin = function.as_python_constant() if function.is_python_constant() else None
+        is_lookup = builtin is getattr and args[1:] and isinstance(args[1], variables.ConstantVariable)
+        if is_lookup and (result := answer(self, args[0], args[1].value)) is not None:
+            return self.push(result)
+        spells = any(builtin is x for x in (str, repr, format, str.format))  # The last stands for an f-string.
+        if spells and args and is_tpu_device(args[-1]) and sees_cuda(self.f_code):
+            text = constant((repr if builtin is repr else str)(args[-1].value).replace("tpu", "cuda"))
+            if builtin is repr:
+                return self.push(text)
+            args = [*args[:-1], text]
+        return call(self, function, args, kwargs)
+
+    translator._load_attr, translator.call_function = load_attr, call_function
+
+
+# ---- Requests that name CUDA without making a `torch.device` of it ----
+
+
+def replace(owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    """Replaces a function or method by `wrap(original)`, for all callers."""
+    original = getattr(owner, name)
+    replacement = wrap(original)
+    _never_compile(replacement)
+    setattr(owner, name, functools.wraps(original)(replacement))
+
+
+def translate_arguments(owner: Any, name: str, translate: Callable[[dict[str, Any]], None]) -> None:
+    """Has `translate` edit the arguments of each call, which it gets by name and with their defaults."""
+    signature = inspect.signature(getattr(owner, name))
+
+    def wrap(original: Any) -> Callable[..., Any]:
+        def translated(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            translate(bound.arguments)
+            return original(*bound.args, **bound.kwargs)
+
+        return translated
+
+    replace(owner, name, wrap)
+
+
+def patch_cuda_method(cuda: Callable[..., Tensor]) -> None:
+    """`Tensor.cuda`. The tensors with which AOTAutograd traces have a method of their own."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    replace(Tensor, "cuda", lambda _: cuda)
+    FunctionalTensor.cuda = cuda  # type: ignore[method-assign]
+
+
+def patch_autocast_inputs() -> None:
+    """`custom_fwd(device_type="cuda", cast_inputs=...)` compares that name with each input's, and would cast none."""
+    module: Any = torch.amp.autocast_mode
+    cast = module._cast
+
+    def cast_ours(value: Any, device_type: str, dtype: torch.dtype) -> Any:
+        return cast(value, "tpu" if device_type == "cuda" else device_type, dtype)
+
+    module._cast = cast_ours
+
+
+def patch_map_location(translate: Callable[[Any], Any]) -> None:
+    """`translate` gets the `map_location` of each `torch.load`, which scripts may have imported by name."""
+    replace(torch.serialization, "_get_restore_location", lambda original: lambda given: original(translate(given)))
+
+
+def patch_profiler_activities(translate: Callable[[dict[str, Any]], None]) -> None:
+    """`translate` edits the arguments of both methods of `torch.profiler.profile` that take `activities`."""
+    from torch.profiler.profiler import _KinetoProfile
+
+    for name in ("__init__", "toggle_collection_dynamic"):
+        translate_arguments(_KinetoProfile, name, translate)
+
+
+def patch_kernel_keys(is_wanted: Callable[[], bool]) -> None:
+    """Keeps a kernel that is registered for "cuda" from becoming the device's, unless `is_wanted` says so."""
+
+    def wrap(key_for: Any) -> Callable[[str], str]:
+        return lambda name: "CUDA" if name == "cuda" and not is_wanted() else key_for(name)
+
+    replace(torch._C, "_dispatch_key_for_device", wrap)
+
+
+def patch_extension_builds(module: Any, check: Callable[[dict[str, Any]], None]) -> None:
+    """`check` gets the `sources` and `with_cuda` of each build by `module`, which is `torch.utils.cpp_extension`."""
+    translate_arguments(module, "_jit_compile", check)
