@@ -14,6 +14,7 @@ import torch
 from torchtpu import _other_torch
 from torchtpu._targets import platforms
 from torchtpu._utils import environment
+from torchtpu._utils.imports import after_import
 
 _installed = False
 _was_imported_by_torch = False
@@ -84,14 +85,38 @@ def install() -> None:
     patches.patch_inductor(_compile_backend_for)
     patches.patch_graph_exit(lambda error: _C.fail_capture(f"its block raised {error!r}"))
     patches.patch_fork_rng()
+    _patch_for_existing_scripts()
     process_group.register()
     _torch_compat.register_device_module(tpu)
-    sys.modules.update({"torch.tpu.ops": tpu.ops, "torch.tpu.pallas": tpu.pallas})
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _sharing.install()
     integrations.install()
     if os.environ.get(environment.TRANSLATION):
         tpu.translate_cuda()
+
+
+def _patch_for_existing_scripts() -> None:
+    """Having an accelerator changes what PyTorch does, even for a program that never names this one."""
+    from torchtpu import _C
+    from torchtpu._runtime import startup
+    from torchtpu._torch_compat import cuda_amp, data_parallel, unused_device
+
+    unused_device.patch_queries(_C.current_device, _C.current_stream)
+    unused_device.patch_pinning_thread()
+    unused_device.patch_first_fake_tensor(startup.start)
+    unused_device.patch_backward(_C.prepare_backward)
+    if torch.distributed.is_available():
+        unused_device.patch_barrier()
+    after_import(
+        "torch.distributed.checkpoint.filesystem",
+        lambda module: unused_device.patch_checkpoint_writer(module, startup.has_started),
+    )
+    is_beside_gpu = _has_gpu()
+    data_parallel.patch_module(is_beside_gpu)
+    data_parallel.patch_function(is_beside_gpu)
+    data_parallel.patch_transfers(is_beside_gpu)
+    cuda_amp.patch_autocast(startup.has_started)
+    cuda_amp.patch_grad_scaler()
 
 
 def _compile_backend_for(graph: torch.fx.GraphModule) -> Callable[..., Any] | None:

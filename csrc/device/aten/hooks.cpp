@@ -3,6 +3,7 @@
 #include <c10/util/ApproximateClock.h>
 #include <torch/csrc/profiler/stubs/base.h>
 
+#include "device/aten/autograd_threads.h"
 #include "device/runtime/generator.h"
 #include "device/runtime/guard.h"
 #include "device/runtime/pinned.h"
@@ -16,9 +17,14 @@ class Hooks final : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return engine::device_count() > 0; }
-  bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override { return engine::has_started(); }
   c10::DeviceIndex deviceCount() const override { return engine::device_count(); }
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
+
+  // Autograd asks this before any pass that reaches the device.
+  bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override {
+    start_autograd_threads();
+    return engine::has_started();
+  }
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override { return default_generator(device); }
   at::Generator getNewGenerator(c10::DeviceIndex device) const override { return new_generator(device); }
