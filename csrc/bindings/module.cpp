@@ -1,9 +1,11 @@
 // The module torchtpu._C.
+#include <ATen/DeviceAccelerator.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/device_lazy_init.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -11,18 +13,20 @@
 #include <thread>
 
 #include "bindings/python.h"
+#include "device/aten/autograd_threads.h"
 #include "device/capture/capture.h"
 #include "device/dispatch/fallback.h"
 #include "device/dispatch/registration.h"
-#include "device/dispatch/signature.h"
 #include "device/runtime/generator.h"
 #include "device/runtime/guard.h"
+#include "device/runtime/precision.h"
 #include "device/runtime/scope.h"
 #include "device/storage/memo.h"
 #include "engine/backends/opening.h"
 #include "engine/backends/platform.h"
 #include "engine/backends/portability.h"
 #include "engine/base/settings.h"
+#include "engine/base/sync_debug.h"
 #include "engine/engine.h"
 
 namespace torchtpu::bindings {
@@ -97,6 +101,8 @@ void bind_platform(py::module_& m) {
   m.def("in_forked_child", pjrt::in_forked_child);
   m.def("device_count", engine::device_count);
   m.def("current_device", device::current_device);
+  m.def("current_stream", wrap_pybind_function(at::accelerator::getCurrentStream));
+  m.def("prepare_backward", wrap_pybind_function(device::prepare_backward));
   m.def("platform_name", wrap_pybind_function([] { return engine::client().platform_name(); }));
   m.def("why_not_portable", wrap_pybind_function_no_gil([] { return engine::why_not_portable(); }));
   m.def("api_versions",
@@ -123,7 +129,10 @@ void bind_execution(py::module_& m) {
   });
   m.def("exchange_targets_tpu", [](int target) { return engine::targets_tpu.exchange(target); });
   m.def("targets_tpu", [] { return engine::targets_tpu.load(); });
-  m.def("precision_in_force", [] { return static_cast<int>(device::current_precision()); });
+  m.def("precision_in_force", [] { return static_cast<int>(device::current_precisions().matmul); });
+  m.def("set_convolutions_follow_cudnn", [](bool follow) { device::convolutions_follow_cudnn = follow; });
+  m.def("sync_debug_mode", [] { return static_cast<int>(engine::sync_debug_mode.load()); });
+  m.def("set_sync_debug_mode", [](int mode) { engine::sync_debug_mode = static_cast<engine::SyncDebugMode>(mode); });
   m.def("set_fallback_is_error", [](bool is_error) { device::fallback_is_error = is_error; });
   m.def("set_checks_memos", [](bool checks) { device::checks_memos = checks; });
   m.def("take_memo_collisions", device::take_collisions);

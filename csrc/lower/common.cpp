@@ -20,6 +20,8 @@ Addressing along(int64_t dim, int64_t rank) {
 }  // namespace
 
 Precision precision_for(DType dtype) {
+  if (dtype == DType::Double || dtype == DType::ComplexDouble)
+    return Precision::Highest;  // The settings are float32's.
   if (dtype == DType::Half) return std::min(Context::current().precision(), Precision::High);
   return is_inexact(dtype) && item_size(dtype) >= 4 ? Context::current().precision() : Precision::Default;
 }

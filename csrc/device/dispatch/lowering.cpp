@@ -79,9 +79,11 @@ template <class Type, class... Others>
 
 lower::Lowered run_rule(const Implementation& implementation, const Arguments& arguments, const Signature& signature,
                         lower::InferredMeta inferred) {
+  const bool convolves = implementation.op.schema().name().starts_with("aten::convolution");
+  const ir::Precision precision = convolves ? signature.precisions.convolution : signature.precisions.matmul;
   try {
-    lower::Context context(describe_operands(implementation, arguments, signature), std::move(inferred),
-                           signature.precision, engine::targets_tpu != 0);
+    lower::Context context(describe_operands(implementation, arguments, signature), std::move(inferred), precision,
+                           engine::targets_tpu != 0);
     const lower::Outputs outputs =
         implementation.rule->lower(describe_arguments(*implementation.rule, arguments, signature, context));
     return std::move(context).finish(outputs);

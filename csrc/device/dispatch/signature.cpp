@@ -1,7 +1,7 @@
 #include "device/dispatch/signature.h"
 
-#include <ATen/Context.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
+#include <c10/core/DefaultDtype.h>
 
 #include <bit>
 
@@ -16,10 +16,11 @@ namespace {
 enum class Kind : uint8_t { None, DeviceTensor, HostTensor, Data, Constant, List, Text };
 
 // The settings that a lowering or a decomposition may read, in one word.
-uint64_t settings(ir::Precision precision) {
+uint64_t settings(Precisions precisions) {
   return static_cast<uint64_t>(engine::targets_tpu.load(std::memory_order_relaxed)) << 24 |
          static_cast<uint64_t>(ir::uses_kernels.load(std::memory_order_relaxed)) << 16 |
-         static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 | static_cast<uint64_t>(precision);
+         static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()) << 8 |
+         static_cast<uint64_t>(precisions.convolution) << 4 | static_cast<uint64_t>(precisions.matmul);
 }
 
 // Type promotion ranks a wrapped number below a tensor.
@@ -30,20 +31,11 @@ uint64_t kind_of(Kind kind, const at::Tensor& tensor) {
 
 }  // namespace
 
-ir::Precision current_precision() {
-  if (const std::optional<ir::Precision> chosen = precision_override) return *chosen;
-  switch (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL)) {
-    case at::Float32Precision::TF32: return ir::Precision::High;
-    case at::Float32Precision::BF16: return ir::Precision::Default;
-    default: return ir::Precision::Highest;
-  }
-}
-
 Signature::Signature(const Implementation& implementation, const Arguments& arguments)
-    : precision(current_precision()),
+    : precisions(implementation.is_pointwise ? Precisions() : current_precisions()),
       name_(implementation.name.c_str()),
       takes_host_tensors_as_data_(implementation.rule != nullptr) {
-  hash.add(reinterpret_cast<uintptr_t>(&implementation)).add(settings(precision));
+  hash.add(reinterpret_cast<uintptr_t>(&implementation)).add(settings(precisions));
   for (size_t i = 0; i < arguments.size(); ++i)
     add(*arguments[i], implementation.rule && implementation.rule->is_operand[i]);
   if (implementation.rule && implementation.rule->paddings) {
@@ -54,8 +46,8 @@ Signature::Signature(const Implementation& implementation, const Arguments& argu
 }
 
 Signature::Signature(const Arguments& arguments)
-    : precision(current_precision()), name_("a compiled graph"), takes_host_tensors_as_data_(true) {
-  hash.add(settings(precision));
+    : precisions(current_precisions()), name_("a compiled graph"), takes_host_tensors_as_data_(true) {
+  hash.add(settings(precisions));
   for (const c10::IValue* argument : arguments) add(*argument, false);
   if (device < 0) device = current_device();
   hash.add(device);

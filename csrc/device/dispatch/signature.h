@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/dispatch/implementation.h"
+#include "device/runtime/precision.h"
 #include "ir/hash.h"
 
 namespace torchtpu::device {
@@ -17,7 +18,7 @@ struct Signature {
   c10::DeviceIndex device = -1;
   bool tracks_gradient = false;
   std::optional<at::Generator> generator;
-  ir::Precision precision;
+  Precisions precisions;
 
  private:
   void add(const c10::IValue& value, bool as_operand);
@@ -30,9 +31,5 @@ struct Signature {
 
 // The value of an operand that is a number or a CPU tensor.
 c10::Scalar host_number(const c10::IValue& operand);
-
-// The precision of float products, in place of the one that torch.set_float32_matmul_precision gives.
-inline std::atomic<std::optional<ir::Precision>> precision_override;
-ir::Precision current_precision();
 
 }  // namespace torchtpu::device
