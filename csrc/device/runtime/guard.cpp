@@ -13,6 +13,7 @@
 #include "engine/backends/platform.h"
 #include "engine/base/event.h"
 #include "engine/base/settings.h"
+#include "engine/base/sync_debug.h"
 #include "engine/calls/trace.h"
 #include "engine/engine.h"
 
@@ -153,7 +154,12 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 #endif
 
-  void synchronizeStream(const c10::Stream& stream) const override { synchronizeDevice(stream.device_index()); }
+  // As on CUDA, a wait for the whole device or for an event is not announced.
+  void synchronizeStream(const c10::Stream& stream) const override {
+    engine::announce_wait("a stream's synchronize()");
+    synchronizeDevice(stream.device_index());
+  }
+
   void synchronizeDevice(c10::DeviceIndex index) const override {
     run_as_wait([&] { engine::queue_of(index_of(tpu(index))).synchronize(); });
   }
@@ -175,6 +181,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    report_notices(/*with_failures=*/false);
     const auto time = [](void* event) { return static_cast<Event*>(event)->reached().get(); };
     return std::chrono::duration<double, std::milli>(time(end) - time(start)).count();
   }

@@ -6,17 +6,6 @@
 namespace torchtpu::engine {
 namespace {
 
-// The shortest period of `words`, from the Knuth-Morris-Pratt border of the whole.
-size_t shortest_period(std::span<const uint64_t> words) {
-  std::vector<size_t> border(words.size());
-  for (size_t i = 1, length = 0; i < words.size(); ++i) {
-    while (length > 0 && words[i] != words[length]) length = border[length - 1];
-    if (words[i] == words[length]) ++length;
-    border[i] = length;
-  }
-  return words.size() - border.back();
-}
-
 // What comes before and after a loop may take an eighth each.
 size_t margin(size_t length) { return length / 8; }
 
@@ -64,6 +53,17 @@ bool iterations_share_inputs(std::span<const Call> calls, const Loop& loop) {
 }
 
 }  // namespace
+
+// From the Knuth-Morris-Pratt border of the whole.
+size_t shortest_period(std::span<const uint64_t> words) {
+  std::vector<size_t> border(words.size());
+  for (size_t i = 1, length = 0; i < words.size(); ++i) {
+    while (length > 0 && words[i] != words[length]) length = border[length - 1];
+    if (words[i] == words[length]) ++length;
+    border[i] = length;
+  }
+  return words.size() - border.back();
+}
 
 std::optional<Loop> find_loop(std::span<const Call> calls) {
   std::vector<uint64_t> functions;

@@ -16,4 +16,7 @@ struct Loop {
 // The loop that makes up most of `calls`, if there is one. A stack of like layers is none: each has its own weights.
 std::optional<Loop> find_loop(std::span<const Call> calls);
 
+// There must be at least one word.
+size_t shortest_period(std::span<const uint64_t> words);
+
 }  // namespace torchtpu::engine

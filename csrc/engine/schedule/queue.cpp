@@ -4,6 +4,7 @@
 
 #include "engine/base/notices.h"
 #include "engine/base/settings.h"
+#include "engine/base/sync_debug.h"
 #include "engine/calls/trace.h"
 #include "pjrt/api.h"
 
@@ -98,6 +99,8 @@ void Queue::submit(std::span<Segment> segments, std::optional<HostRead> read) {
   for (Segment& segment : segments) {
     if (explaining) post({"cut", segment.reason.text, segment.reason.line});
     gate_.submit(std::move(segment.calls), segment.is_training_step ? Gate::Kind::Step : Gate::Kind::Plain, read);
+    // Or the results of all of a loop's turns would be on the device at once.
+    if (&segment != &segments.back()) segment.pins.clear();
   }
 }
 
@@ -119,6 +122,21 @@ void Queue::flush_step(const char* why) {
   hints_ = {.step_end = {why}, .has_backward = true};
   flush(lock, why);
   gate_.wait(lock, [&] { return !gate_.is_full(); });
+}
+
+void Queue::flush_at_mark(Lock& lock, const char* why) {
+  hints_.is_at_mark = true;
+  executor_.resume({});
+  std::vector<Segment> segments = cut_all(pending_, hints_, {why});
+  const Lap lap = std::exchange(hints_.lap, {Lap::Stage::Marked, /*is_tallied=*/true});
+  if (lap.has_misled() && lines_warned_of_.insert(lap.dropped_at).second) {
+    post({"warning",
+          "most of the work since the last synchronization or timed event was never computed, because nothing holds "
+          "its results. To time it, keep the results until then, or use Strict mode",
+          lap.dropped_at});
+  }
+  submit(segments, HostRead{});
+  if (!segments.empty()) executor_.keep_pace(lock);
 }
 
 // A pending check is launched too, so that its failure is known by the end of the read.
@@ -171,7 +189,7 @@ void Queue::drain() {
 
 void Queue::when_done(std::function<void()> callback) {
   Lock lock(mutex_);
-  flush(lock, "an event", HostRead{});
+  flush_at_mark(lock, "an event");
   executor_.wait_until_launched(lock);
   callbacks_.emplace_back(gate_.mark(), std::move(callback));
   call_back();
@@ -202,7 +220,7 @@ void Queue::note_poll() {
 void Queue::synchronize(bool with_collectives) {
   Trace::forbid("a synchronization");
   Lock lock(mutex_);
-  flush(lock, "a synchronization", HostRead{});
+  flush_at_mark(lock, "a synchronization");
   if (with_collectives) gate_.wait(lock, [&, mark = gate_.mark()] { return gate_.has_passed(mark); });
   executor_.wait_until_done(lock);
   raise_unseen(device_);
@@ -256,6 +274,7 @@ void Queue::finish_collectives(const Communicator* comm) {
 
 void Queue::download(const ArrayPtr& array, std::span<std::byte> host, bool overtakes, ByteRange used) {
   Trace::forbid(kHostRead);
+  announce_wait(kHostRead);
   ++counters.host_reads;
   Lock lock(mutex_);
   flush_for(lock, *array);

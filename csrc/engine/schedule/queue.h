@@ -81,6 +81,7 @@ class Queue {
 
   void submit(std::span<Segment> segments, std::optional<HostRead> read = {});
   void flush(Lock& lock, const char* why, std::optional<HostRead> read = {});
+  void flush_at_mark(Lock& lock, const char* why);
   void flush_for(Lock& lock, const Array& array);
   void submit_if_awaited();
   void call_back();
@@ -92,6 +93,7 @@ class Queue {
   std::mutex mutex_;
   Calls pending_;
   Hints hints_;
+  ska::flat_hash_set<const char*> lines_warned_of_;
   bool is_in_first_step_ = false;
   Executor executor_;
   Gate gate_{executor_};

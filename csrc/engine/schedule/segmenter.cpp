@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "engine/schedule/loops.h"
+#include "engine/schedule/timed_work.h"
 
 namespace torchtpu::engine {
 namespace {
@@ -25,6 +26,14 @@ constexpr int64_t kFewestWeightBytes = 64 << 20;
 
 // The loss, and what it was scaled or summed from.
 constexpr size_t kLossesKept = 3;
+
+// In the units of `Work`. Less than this hides behind the host's own time.
+constexpr double kVisibleWork = 1 << 26;
+constexpr double kNextToNothing = 1.0 / 32;
+
+void append(std::vector<Segment>& segments, std::vector<Segment> more) {
+  std::ranges::move(more, std::back_inserter(segments));
+}
 
 // Gives each call that makes state a segment, with the calls before it. As one program a large model's weights would
 // take minutes to compile, and hold all their random bits at once. Cut up, equal layers share their programs.
@@ -68,6 +77,76 @@ std::vector<Segment> take_recurring(Calls& pending) {
   return segments;
 }
 
+// Takes the turns of the loops that the Timing rule finds, and the calls before them.
+std::vector<Segment> take_turns(Calls& pending, bool complete, bool is_timed) {
+  std::vector<Segment> segments;
+  for (std::vector<size_t> bounds; !(bounds = find_turns(pending, complete, is_timed)).empty();) {
+    const auto take = [&](size_t first, size_t last) {
+      const std::span calls = std::span(pending).subspan(first, last - first);
+      return Calls(std::make_move_iterator(calls.begin()), std::make_move_iterator(calls.end()));
+    };
+    const char* line = pending[bounds[0]].site.source.line;
+    Calls before = take(0, bounds[0]);
+    append(segments, take_turns(before, /*complete=*/true, is_timed));
+    append(segments, take_recurring(before));
+    if (!before.empty()) {
+      ArrayList pins = is_timed ? loose_ends(before) : ArrayList();
+      segments.push_back({std::move(before), {"the start of a timed loop", line}, false, std::move(pins)});
+    }
+    for (size_t i = 1; i < bounds.size(); ++i) {
+      Calls turn = take(bounds[i - 1], bounds[i]);
+      // With its results held, an inner loop counts only if its turns are equal.
+      const ArrayList held = loose_ends(turn);
+      append(segments, take_turns(turn, /*complete=*/true, is_timed));
+      ArrayList pins = loose_ends(turn);
+      if (!turn.empty())
+        segments.push_back({std::move(turn), {"a turn of a timed loop", line}, false, std::move(pins)});
+    }
+    pending.erase(pending.begin(), pending.begin() + static_cast<ptrdiff_t>(bounds.back()));
+  }
+  return segments;
+}
+
+void tally(const Work& work, Lap& lap) {
+  lap.computed += work.computed;
+  lap.dropped += work.dropped;
+  if (2 * work.dropped > lap.dropped || !lap.dropped_at) lap.dropped_at = work.dropped_at;
+}
+
+void tally(std::span<const Segment> segments, Lap& lap) {
+  for (size_t i = 0; lap.is_tallied && i < segments.size(); ++i) tally(work_of(segments[i].calls), lap);
+}
+
+// The segments of all rules that look at the calls.
+std::vector<Segment> take_due(Calls& pending, Hints& hints, bool complete) {
+  std::vector<Segment> segments;
+  if (!hints.step_end.text && std::ranges::none_of(pending, &Call::makes_state)) {
+    segments = take_turns(pending, complete, hints.lap.stage == Lap::Stage::Marked && (hints.is_at_mark || !complete));
+    if (!segments.empty() && hints.lap.stage == Lap::Stage::Busy) hints.lap.stage = Lap::Stage::Open;
+  }
+  append(segments, take_recurring(pending));
+  tally(segments, hints.lap);
+  return segments;
+}
+
+// The Timing rule for a single turn, which leaves nothing. It cannot always wait for the mark: the next forward pass
+// cuts off a backward pass, and a model may read something of its own before each turn.
+void keep_if_timed(Segment& last, Hints& hints) {
+  Lap& lap = hints.lap;
+  const Lap::Stage stage = std::exchange(lap.stage, Lap::Stage::Busy);
+  if (!hints.is_at_mark && !hints.has_backward && !lap.is_tallied) return;
+  const Work work = work_of(last.calls);
+  const bool drops_any = work.dropped > 0 || (stage == Lap::Stage::Marked && work.dropped_fills > 0);
+  const bool drops_all = hints.is_at_mark && drops_any && work.computed == 0;
+  const bool drops_nearly_all =
+      lap.is_tallied && work.dropped >= kVisibleWork && work.dropped * kNextToNothing >= work.computed;
+  if (work.drops_backward) lap.stage = stage == Lap::Stage::Busy ? Lap::Stage::Open : stage;
+  const bool is_leftover = stage == Lap::Stage::Busy && !drops_nearly_all;
+  if (!is_leftover && (work.drops_backward || ((drops_all || drops_nearly_all) && ends_once(last.calls))))
+    last.pins.append(loose_ends(last.calls));
+  tally(last.pins.empty() || work.dropped == 0 ? work : work_of(last.calls), lap);
+}
+
 ArrayList last_forward_scalars(const Calls& calls) {
   ArrayList scalars;
   for (const Call& call : std::views::reverse(calls)) {
@@ -82,31 +161,38 @@ ArrayList last_forward_scalars(const Calls& calls) {
 
 }  // namespace
 
+bool Lap::has_misled() const { return is_tallied && dropped >= kVisibleWork && dropped > 3 * computed; }
+
 std::vector<Segment> cut_before_op(Calls& pending, Hints& hints, Phase next) {
   std::vector<Segment> segments;
   if (hints.step_end.text || (hints.has_backward && next == Phase::Forward)) {
     segments = cut_all(pending, hints, {"a forward pass after a backward pass"});
   } else if (pending.size() >= std::clamp(2 * hints.searched, kCallsAtFirstSearch, kMostCalls)) {
-    segments = take_recurring(pending);
+    segments = take_due(pending, hints, /*complete=*/false);
     hints.searched = pending.size();
     if (!segments.empty()) hints.uploaded_bytes = 0;
   }
   if (pending.size() >= kMostCalls || hints.uploaded_bytes > kMostUploadedBytes) {
-    std::ranges::move(cut_all(pending, hints, {"the cap on pending work"}), std::back_inserter(segments));
+    const Lap::Stage stage = hints.lap.stage;
+    append(segments, cut_all(pending, hints, {"the cap on pending work"}));
+    hints.lap.stage = stage;
   }
   hints.has_backward |= next == Phase::Backward;
   return segments;
 }
 
 std::vector<Segment> cut_all(Calls& pending, Hints& hints, Reason reason) {
-  const Hints given = std::exchange(hints, {});
-  std::vector<Segment> segments = take_recurring(pending);
-  if (pending.empty()) return segments;
-  // A read after the end of a step only brings its cut forward.
-  Segment& last = segments.emplace_back(std::exchange(pending, {}), given.step_end.text ? given.step_end : reason);
-  pending.reserve(last.calls.size());
-  last.is_training_step = given.has_backward && given.step_end.text;
-  if (given.has_backward) last.losses = last_forward_scalars(last.calls);
+  if (hints.step_end.text) hints.lap = {Lap::Stage::Busy};
+  std::vector<Segment> segments = take_due(pending, hints, /*complete=*/true);
+  if (!pending.empty()) {
+    // A read after the end of a step only brings its cut forward.
+    Segment& last = segments.emplace_back(std::exchange(pending, {}), hints.step_end.text ? hints.step_end : reason);
+    pending.reserve(last.calls.size());
+    last.is_training_step = hints.has_backward && hints.step_end.text;
+    if (hints.has_backward) last.pins = last_forward_scalars(last.calls);
+    if (!hints.step_end.text) keep_if_timed(last, hints);
+  }
+  hints = {.lap = hints.lap};
   return segments;
 }
 

@@ -42,14 +42,14 @@ class Segmenter : public ::testing::Test {
   }
 
   void record_passes() {
-    record(negate(x), Phase::Forward);
-    record(negate(x), Phase::Backward);
-    record(negate(x));
+    const ArrayPtr activation = record(negate(x), Phase::Forward);
+    updated = record(negate(record(negate(activation), Phase::Backward)));
   }
 
   Calls pending;
   Hints hints;
   const ArrayPtr x = input();
+  ArrayPtr updated;
 };
 
 TEST_F(Segmenter, AStepEndsAtTheOpAfterItsHint) {
@@ -93,15 +93,15 @@ TEST_F(Segmenter, NothingPendingGivesNoSegment) {
 
 TEST_F(Segmenter, TheLastThreeScalarsOfTheForwardPassAreItsLosses) {
   ArrayList scalars;
-  for (int i = 0; i < 4; ++i) scalars.push_back(record(sum(x), Phase::Forward));
+  for (int i = 0; i < 4; ++i) scalars.push_back(record(sum(input()), Phase::Forward));
   record(negate(x), Phase::Forward);
-  record(sum(x), Phase::Backward);
-  EXPECT_TRUE(cut_for_read().at(0).losses == (ArrayList{scalars[3], scalars[2], scalars[1]}));
+  const ArrayPtr gradient = record(sum(x), Phase::Backward);
+  EXPECT_TRUE(cut_for_read().at(0).pins == (ArrayList{scalars[3], scalars[2], scalars[1]}));
 }
 
 TEST_F(Segmenter, WithoutABackwardPassThereAreNoLosses) {
   record(sum(x), Phase::Forward);
-  EXPECT_TRUE(cut_for_read().at(0).losses.empty());
+  EXPECT_TRUE(cut_for_read().at(0).pins.empty());
 }
 
 TEST_F(Segmenter, AnOptimizersStateIsMadeAheadOfTheStep) {
@@ -143,11 +143,10 @@ TEST_F(Segmenter, AShortLoopStaysWhole) {
 }
 
 TEST_F(Segmenter, PendingCallsAreCapped) {
-  const Call call = negate(x);
-  const Call other = sum(x);
+  ArrayPtr y = x;
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the calls must only not repeat.
-  while (pending.size() < 65535) pending.push_back(random() % 2 ? call : other);
-  record(call);
+  while (pending.size() < 65535) y = append(pending, random() % 2 ? negate(y) : add(y, y));
+  y = record(negate(y));
   EXPECT_EQ(cut_before(Phase::Other), Strings{"65536 for the cap on pending work"});
 }
 
@@ -163,6 +162,45 @@ TEST_F(Segmenter, ACutForAnotherRankEndsAtTheLastCollective) {
   record(negate(record(all_reduce(record(negate(record(all_reduce(x))))))));
   EXPECT_EQ(cut_after_collectives(pending).calls.size(), 3);
   EXPECT_EQ(pending.size(), 1);
+}
+
+TEST_F(Segmenter, EachTurnOfALoopThatDropsItsResultsIsASegmentThatGivesThem) {
+  const ArrayPtr start = record(scale(x, 2));
+  for (int turn = 0; turn < 9; ++turn) record(sum(record(negate(start))));
+  const Segments segments = cut_for_read();
+  Strings expected(10, "2 for a turn of a timed loop");
+  expected[0] = "1 for the start of a timed loop";
+  ASSERT_EQ(describe(segments), expected);
+  for (const Segment& turn : std::span(segments).subspan(1)) EXPECT_TRUE(turn.pins == turn.calls[1].outputs);
+}
+
+TEST_F(Segmenter, EqualCallsThatAreHeldAreTurnsToo) {
+  ArrayList held;
+  for (int turn = 0; turn < 5; ++turn) held.push_back(record(negate(x)));
+  EXPECT_EQ(describe(cut_for_read()), Strings(5, "1 for a turn of a timed loop"));
+}
+
+TEST_F(Segmenter, TheLastTurnOfATimedLoopStaysUntilTheLoopHasEnded) {
+  for (int turn = 0; turn < 512; ++turn) record(sum(record(negate(x))));
+  EXPECT_EQ(cut_before(Phase::Other), Strings(511, "2 for a turn of a timed loop"));
+  EXPECT_EQ(pending.size(), 2);
+}
+
+TEST_F(Segmenter, AStepHasNoTimedLoop) {
+  for (int turn = 0; turn < 9; ++turn) record(negate(x));
+  hints.step_end = {"the end of a step"};
+  EXPECT_EQ(describe(cut_for_read()), Strings{"9 for the end of a step"});
+}
+
+TEST_F(Segmenter, WorkThatLeavesNothingIsGivenOnlyAtAMarkThatNoReadPrecedes) {
+  const auto pins_of_dead_call = [&](bool is_at_mark) {
+    record(negate(x));
+    hints.is_at_mark = is_at_mark;
+    return cut_for_read().at(0).pins.size();
+  };
+  EXPECT_EQ(pins_of_dead_call(true), 1);
+  EXPECT_EQ(pins_of_dead_call(false), 0);
+  EXPECT_EQ(pins_of_dead_call(true), 0);
 }
 
 std::string loop_in(const Calls& calls) {
