@@ -12,7 +12,7 @@ from torch_features import needs_graphs
 MODULES = ["amp", "graphs", "memory", "nvtx", "profiler", "random", "streams"]
 
 
-@pytest.mark.parametrize("name", [*MODULES, "ops", "pallas"])
+@pytest.mark.parametrize("name", [*MODULES, "distributed", "ops", "pallas"])
 def test_a_submodule_can_be_imported(name):
     assert importlib.import_module(f"torch.tpu.{name}") is getattr(torch.tpu, name)
 
@@ -176,7 +176,8 @@ def test_ranges_show_in_a_trace():
             x.sin()
         nvtx.mark("here")
         assert [nvtx.range_pop() for _ in range(3)] == [1, 0, -1]
-    parents = {event.name: event.cpu_parent and event.cpu_parent.name for event in profile.events()}
+    # A range may show on the device too, where it has no parent.
+    parents = {event.name: event.cpu_parent.name for event in profile.events() if event.cpu_parent}
     chain = ["aten::sin", "step 3", "inner", "outer", "torch.tpu.profiler"]
     assert [parents[name] for name in chain[:-1]] == chain[1:]
     assert parents["here"] == "inner"

@@ -59,6 +59,16 @@ def test_collectives_give_the_right_values_whatever_the_ranks_do_between_them():
     ranks.run(3, cases)
 
 
+def test_the_collectives_of_torch_tpu_ops():
+    ranks.run(2, [f"tpu_ops.{name}" for name in ("along_a_dimension", "ragged", "transfers", "meshes_shard_a_tensor")])
+
+
+@pytest.mark.long
+def test_the_collectives_of_torch_tpu_ops_on_more_ranks():
+    ranks.run(3, ["tpu_ops.along_a_dimension", "tpu_ops.ragged"])
+    ranks.run(8, ["tpu_ops.meshes_shard_a_tensor"])
+
+
 def test_each_way_to_train_ends_with_the_weights_of_one_process():
     ranks.run(2, [(way, "FUSED", diverges) for way in WAYS for diverges in (False, True)])
 

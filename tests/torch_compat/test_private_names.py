@@ -273,3 +273,9 @@ def test_a_fake_process_group_waits_for_nobody():
     group = compat.fake_process_group(1, 8)
     group.allreduce([torch.ones(1)]).wait()
     assert (group.rank(), group.size()) == (1, 8)
+
+
+def test_the_profiler_takes_a_subclass_of_its_config():
+    with torch.profiler.profile(experimental_config=type("Ours", (compat.ProfilerConfig,), {})()) as profile:
+        torch.ones(1).sin()
+    assert "aten::sin" in {event.name for event in profile.events()}

@@ -47,6 +47,10 @@ _KINDS = {
 }
 
 
+def kind_named(name: str | None) -> Kind | None:
+    return next((kind for kind in _KINDS.values() if kind.name == name), None)
+
+
 @dataclass(frozen=True)
 class Device:
     position: int  # Among all of the host's, whatever a container grants.

@@ -42,6 +42,29 @@ GENERATIONS = (
 )
 # fmt: on
 
+
+@dataclass(frozen=True)
+class Datasheet:
+    """The nominal figures of a whole chip, as Google's torch_tpu gives them. Those of a v4 are JAX's."""
+
+    hbm_bytes: int
+    bf16_flops: int
+    sparse_cores_per_device: int = 0
+    sparse_core_lanes: int | None = None
+
+
+DATASHEETS = {
+    "v4": Datasheet(32 * GIB, 275 * 10**12),
+    "v5e": Datasheet(16 * GIB, 197 * 10**12),
+    "v5p": Datasheet(95 * GIB, 459 * 10**12, 4, 8),
+    "v6e": Datasheet(32 * GIB, 918 * 10**12, 2, 8),
+    "v7": Datasheet(192 * GIB, 2307 * 10**12, 2, 16),
+    "v8i": Datasheet(309 * 10**9, 1101 * 10**12, 1, 16),
+    "v8t": Datasheet(231 * 10**9, 9961 * 10**11, 2, 16),
+}
+# What libtpu calls the chips of which no more than that is published.
+NEWER_KINDS = {"TPU8i": "v8i", "TPU8t": "v8t"}
+
 _CUBE = 64  # Larger three-dimensional slices are made of cubes of this many chips.
 
 _ALIASES = {"v5litepod": "v5e", "v5lite": "v5e", "trillium": "v6e", "tpu7x": "v7", "v7x": "v7", "ironwood": "v7"}
@@ -61,6 +84,13 @@ def smallest_grid(axes: int, chips: int) -> tuple[int, ...]:
     doublings = (chips - 1).bit_length()
     grid = [2 ** ((doublings + axis) // axes) for axis in range(axes)]
     return tuple(sorted(grid, reverse=chips <= 4))
+
+
+def device_of(rank: int, width: int, devices_per_chip: int) -> int:
+    """Ranks go host by host, and a host's chips are a square of four. libtpu numbers along the whole grid."""
+    chip, core = divmod(rank, devices_per_chip)
+    band, host, row, column = chip // (2 * width), chip % (2 * width) // 4, chip % 4 // 2, chip % 2
+    return ((2 * band + row) * width + 2 * host + column) * devices_per_chip + core
 
 
 @dataclass(frozen=True)
@@ -88,11 +118,7 @@ class Slice:
         return smallest_grid(self.generation.axes, self.chips)
 
     def device_of(self, rank: int) -> int:
-        """Ranks go host by host, and a host's chips are a square of four. libtpu numbers along the whole grid."""
-        width = max(self.shape[0], 2)
-        chip, core = divmod(rank, self.generation.devices_per_chip)
-        band, host, row, column = chip // (2 * width), chip % (2 * width) // 4, chip % 4 // 2, chip % 2
-        return ((2 * band + row) * width + 2 * host + column) * self.generation.devices_per_chip + core
+        return device_of(rank, max(self.shape[0], 2), self.generation.devices_per_chip)
 
     @property
     def shape_chips(self) -> int:

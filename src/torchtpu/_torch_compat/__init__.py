@@ -17,6 +17,9 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, fx
 
+# The only type that `torch.profiler.profile` takes as its `experimental_config`.
+from torch._C._profiler import _ExperimentalConfig
+
 # PyTorch's decompositions by op, which cover most of the long tail.
 from torch._decomp import decomposition_table as decomposition_table
 
@@ -41,6 +44,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+
+ProfilerConfig = _ExperimentalConfig
 
 # ---- Registering the device ----
 

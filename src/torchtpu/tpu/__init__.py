@@ -18,8 +18,9 @@ from torchtpu._torch_compat import causes_graph_break
 from torchtpu.tpu import _memory as memory
 from torchtpu.tpu import _random as random
 from torchtpu.tpu import _streams as streams
-from torchtpu.tpu import amp, graphs, nvtx, ops, pallas, profiler
+from torchtpu.tpu import amp, distributed, graphs, nvtx, ops, pallas, profiler
 from torchtpu.tpu._devices import (
+    TpuVersion,
     current_device,
     device,
     device_count,
@@ -34,6 +35,7 @@ from torchtpu.tpu._devices import (
     set_device,
     synchronize,
 )
+from torchtpu.tpu._left_out import refusal
 from torchtpu.tpu._memory import (
     LiveTensor,
     empty_cache,
@@ -75,6 +77,7 @@ from torchtpu.tpu._streams import (
     set_stream,
     stream,
 )
+from torchtpu.tpu.distributed import topology_aware_mesh
 from torchtpu.tpu.graphs import TPUGraph, graph, graph_pool_handle, make_graphed_callables
 
 __all__ = [
@@ -86,6 +89,8 @@ __all__ = [
     "Stream",
     "StreamContext",
     "TPUGraph",
+    "TpuVersion",
+    "allow_excess_precision",
     "amp",
     "compare_with_cpu",
     "current_device",
@@ -96,6 +101,7 @@ __all__ = [
     "device",
     "device_count",
     "device_of",
+    "distributed",
     "eager_mode",
     "empty_cache",
     "explain",
@@ -159,6 +165,7 @@ __all__ = [
     "stream",
     "streams",
     "synchronize",
+    "topology_aware_mesh",
     "translate_cuda",
 ]
 
@@ -184,6 +191,8 @@ _IMPORTED_AT_FIRST_USE = {
 }
 
 has_half = True
+# Scripts for Google's torch_tpu set it. It permits and does not oblige, and each result is rounded to its dtype anyway.
+allow_excess_precision = False
 
 # PyTorch calls these by name.
 _lazy_init = startup.start
@@ -223,7 +232,7 @@ class _Module(types.ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         if name not in _IMPORTED_AT_FIRST_USE:
-            raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")
+            refusal("torch.tpu")(name)
         return getattr(importlib.import_module(_IMPORTED_AT_FIRST_USE[name]), name)
 
     @property

@@ -1,6 +1,7 @@
 """Streams and events. Programs run in the order issued, whatever the stream. On a side stream, reads overtake."""
 
 import contextlib
+import warnings
 from typing import Any, Self
 
 import torch
@@ -11,7 +12,14 @@ from torchtpu.tpu._devices import Device, index_of, init
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Self:
+    # No stream is pinned to the SparseCores. The compiler chooses the core for each op.
+    is_dense, is_sparse = True, False
+
+    def __new__(cls, device: Device = None, priority: int = 0, *, pinned: str | None = None, **identity: int) -> Self:
+        if pinned not in (None, "dense", "sparse"):
+            raise ValueError(f'Stream(): expected pinned to be None, "dense" or "sparse", got {pinned!r}')
+        if pinned == "sparse":
+            warnings.warn("Stream(): this is an ordinary stream; the compiler chooses each op's core", stacklevel=2)
         init()
         where: dict[str, Any] = identity or {"device": torch.device("tpu", index_of(device)), "priority": priority}
         return super().__new__(cls, **where)
@@ -32,8 +40,8 @@ class _EventType(type):
         return isinstance(instance, torch.Event) and instance.device.type == "tpu"
 
 
-class Event(metaclass=_EventType):
-    """Makes a `torch.Event`. That is not subclassed, because its methods and Stream's take only the exact type."""
+class Event(torch.Event, metaclass=_EventType):
+    """Makes a plain `torch.Event`, because its methods and Stream's take only the exact type."""
 
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False

@@ -1,8 +1,11 @@
 """`torch.tpu.nvtx`: ranges and marks of the host, which show in a trace of `torch.profiler`."""
 
+import functools
 import itertools
 import threading
+from typing import Any
 
+import torch
 from torch.profiler import record_function
 
 from torchtpu._torch_compat import causes_graph_break
@@ -55,6 +58,20 @@ def mark(msg: str) -> None:
         pass
 
 
+class _Range(record_function):
+    def __call__(self, function: Any) -> Any:
+        """Each call gets a range of its own, which recursion, threads and Dynamo all need."""
+        name = self.name
+
+        @functools.wraps(function)
+        def named(*args: Any, **kwargs: Any) -> Any:
+            with record_function(name):
+                return function(*args, **kwargs)
+
+        return named
+
+
 def range(msg: str, *args: object, **kwargs: object) -> record_function:
     """A context or a decorator, whose name is `msg.format(*args, **kwargs)`."""
-    return record_function(msg.format(*args, **kwargs) if args or kwargs else msg)
+    name = msg.format(*args, **kwargs) if args or kwargs else msg
+    return record_function(name) if torch.compiler.is_compiling() else _Range(name)

@@ -4,7 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from torchtpu.tpu._left_out import refusal
+
 __all__ = ["jax_op"]
+
+__getattr__ = refusal("torch.tpu.pallas")
 
 
 def jax_op(
