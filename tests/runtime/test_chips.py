@@ -12,6 +12,7 @@ from torchtpu import _C
 from torchtpu._cache import bundles, disk
 from torchtpu._rehearsal import targets
 from torchtpu._targets import aot, chips, hardware, platforms, slices
+from torchtpu._utils import environment
 
 KAGGLE = {
     "TPU_HOST_BOUNDS": "1,1,1",
@@ -230,6 +231,15 @@ def test_two_jobs_of_two_ranks_have_their_own_chips_and_ports(host):
 def test_ranks_get_the_flag_against_hangs_unless_the_user_has_chosen(host, theirs, added):
     host("v5p", 4)
     assert told(LIBTPU_INIT_ARGS=theirs, **torchrun(0, 4))["LIBTPU_INIT_ARGS"] == theirs + added
+
+
+def test_a_list_of_gpus_chooses_chips_only_for_a_script_that_is_translated(host):
+    host("v5p", 4)
+    translated = {environment.TRANSLATION: "{}"}
+    assert told(CUDA_VISIBLE_DEVICES="2", **translated) == told(TPU_VISIBLE_CHIPS="2") != told()
+    assert told(CUDA_VISIBLE_DEVICES="2", TPU_VISIBLE_CHIPS="1", **translated) == told(TPU_VISIBLE_CHIPS="1")
+    assert told(CUDA_VISIBLE_DEVICES="2") == told(CUDA_VISIBLE_DEVICES="-1", **translated) == told()
+    assert "expected CUDA_VISIBLE_DEVICES" in choose(CUDA_VISIBLE_DEVICES="7", **translated).problem
 
 
 def meet(layouts):

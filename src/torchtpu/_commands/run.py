@@ -11,7 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from torchtpu import _translation
-from torchtpu._translation import kernels, libraries
+from torchtpu._translation import callers, kernels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("expected a Python script, -m and a module, or a command")
     name, packages = program[0], options.package
     if options.is_module:
-        packages += {name.partition(".")[0]} - libraries.KNOW_THE_DEVICE
+        packages += {name.partition(".")[0]} - callers.KNOW_THE_DEVICE
     elif not name.endswith(".py") and shutil.which(name):
         _translation.pass_on(packages)
         os.execvp(name, program)

@@ -8,10 +8,12 @@ import sys
 import traceback
 from dataclasses import dataclass
 
+from torchtpu import _translation
 from torchtpu._locations import user_code
 from torchtpu._rehearsal.observer import Observer, Stop
 from torchtpu._rehearsal.report import observing
 from torchtpu._targets import hardware
+from torchtpu._utils import environment
 
 _ONE_RANK = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1}
 
@@ -24,6 +26,7 @@ class Outcome:
 
 def add_arguments(parser: argparse.ArgumentParser, max_launches: int, is_optional: bool = False) -> None:
     parser.add_argument("--run", action="store_true", help="compute every value, on the CPU plugin")
+    parser.add_argument("--cuda", action="store_true", help="the script was written for CUDA, as for `torchtpu run`")
     parser.add_argument("--max-launches", type=int, default=max_launches, metavar="N", help="default: %(default)s")
     parser.add_argument("script", nargs="?" if is_optional else None, help="a Python script, unmodified")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
@@ -33,8 +36,8 @@ def _explain(error: Exception, script: str) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((*user_code.INTERNALS, *user_code.libraries()))]
     place = f"{own[-1].filename}:{own[-1].lineno}" if own else script
-    if re.search("cuda|nvidia|nccl", str(error), re.I):
-        return f'The script calls CUDA at {place}. Use "tpu" for "cuda", and torch.tpu for torch.cuda.'
+    if re.search("cuda|nvidia|nccl", str(error), re.I) and not os.environ.get(environment.TRANSLATION):
+        return f'The script calls CUDA at {place}. Pass --cuda, or use "tpu" for "cuda" and torch.tpu for torch.cuda.'
     traceback.print_exception(error)
     hint = ' Was the model or an input left on the CPU? Move both to "tpu".' if "same device" in str(error) else ""
     if isinstance(error, KeyError) and str(error).strip("'") in _ONE_RANK:
@@ -47,6 +50,8 @@ def rehearse(observer: Observer, options: argparse.Namespace, target: hardware.S
     script = options.script
     if not os.path.isfile(script):
         raise FileNotFoundError(f"expected a Python script, but there is no file {script!r}")
+    if options.cuda:
+        _translation.translate_cuda()
     sys.argv = [script, *options.arguments]
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
     folder = os.getcwd()

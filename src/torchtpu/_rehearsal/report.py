@@ -247,7 +247,7 @@ class Report:
         if observer.trains_on_cpu or not observer.notes.launches:
             remarks.append(
                 'The model was left on the CPU, or nothing ran on the device. Move the model and its inputs to "tpu"; '
-                "torch.cuda.is_available() is false on a TPU machine."
+                "torch.cuda.is_available() is false on a TPU machine, unless you pass --cuda."
             )
         if observer.stopped_because:
             remarks.append(f"The script was stopped, because {observer.stopped_because}.")

@@ -22,6 +22,7 @@ _MOST_RANKS = 1 << 20
 _PROCESSES = ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS")
 _CHIPS_OF_EACH = ("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
 _VISIBLE = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 # Without it, libtpu's lock file admits one process to a host, whichever chips it wants.
 SHARED_HOST = {"ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
@@ -103,6 +104,16 @@ def _numbers(*names: str) -> tuple[int, ...]:
     return ()
 
 
+def _visible_variable() -> str:
+    """For a script that was written for CUDA, a list of GPUs counts too. One that hides them all is no list."""
+    lists_gpus = re.fullmatch(r"[0-9][0-9, ]*", os.environ.get(_VISIBLE_GPUS, ""))
+    return (
+        _VISIBLE_GPUS
+        if lists_gpus and environment.TRANSLATION in os.environ and not _numbers(*_VISIBLE)
+        else _VISIBLE[0]
+    )
+
+
 def _listed(numbers: tuple[int, ...]) -> str:
     return ",".join(map(str, numbers))
 
@@ -133,10 +144,10 @@ class Layout:
 
     def __init__(self, host: chips.Host, usable: tuple[chips.Device, ...]) -> None:
         self.host, self._usable = host, usable
-        self._chosen = _numbers(*_VISIBLE)
+        self._chosen = _numbers(variable := _visible_variable(), *_VISIBLE)
         if len(set(self._chosen)) < len(self._chosen) or max(self._chosen, default=0) >= len(host.devices):
             raise ValueError(
-                f"expected TPU_VISIBLE_CHIPS to list different devices from 0 to {len(usable) - 1}, "
+                f"expected {variable} to list different devices from 0 to {len(usable) - 1}, "
                 f"got {_listed(self._chosen)}"
             )
         self._visible = self._chosen or tuple(range(len(usable)))

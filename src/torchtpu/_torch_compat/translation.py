@@ -85,15 +85,19 @@ def patch_device_names(sees_cuda: SeesCuda, set_attribute: Callable[[type, str, 
     Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
 
 
+DYNAMO_TRANSLATOR = "torch._dynamo.symbolic_convert"
+
+
 def patch_dynamo(module: Any, sees_cuda: SeesCuda) -> None:
     """Dynamo looks attributes up from its own frames, so compiled code would take other branches than eager code.
 
-    `module` is `torch._dynamo.symbolic_convert`.
+    `module` is the one that `DYNAMO_TRANSLATOR` names.
     """
     from torch._dynamo import variables
 
     translator = module.InstructionTranslatorBase
     load, call, constant = translator._load_attr, translator.call_function, variables.ConstantVariable.create
+    builtins = getattr(variables.builtin, "BaseBuiltinVariable", variables.BuiltinVariable)  # From torch 2.12 on.
 
     def is_tpu_device(variable: Any) -> bool:
         value = variable.value if isinstance(variable, variables.ConstantVariable) else None
@@ -119,7 +123,7 @@ def patch_dynamo(module: Any, sees_cuda: SeesCuda) -> None:
         self.stack[-1] = result
 
     def call_function(self: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
-        builtin = function.as_python_constant() if function.is_python_constant() else None
+        builtin = function.as_python_constant() if isinstance(function, builtins) else None
         is_lookup = builtin is getattr and args[1:] and isinstance(args[1], variables.ConstantVariable)
         if is_lookup and (result := answer(self, args[0], args[1].value)) is not None:
             return self.push(result)
@@ -132,6 +136,12 @@ def patch_dynamo(module: Any, sees_cuda: SeesCuda) -> None:
         return call(self, function, args, kwargs)
 
     translator._load_attr, translator.call_function = load_attr, call_function
+
+
+def forget_compiled_code() -> None:
+    """What Dynamo has compiled has the old answers built in, with no guard on them."""
+    if DYNAMO_TRANSLATOR in sys.modules:
+        torch.compiler.reset()
 
 
 # ---- Requests that name CUDA without making a `torch.device` of it ----
@@ -169,6 +179,18 @@ def patch_cuda_method(cuda: Callable[..., Tensor]) -> None:
     FunctionalTensor.cuda = cuda  # type: ignore[method-assign]
 
 
+def patch_tensor_constructor(place: Callable[[Tensor], Tensor]) -> None:
+    """`torch.Tensor(...)` follows the default tensor type, but not the default device. `place` gets what it makes."""
+
+    def new(cls: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        made = torch._C.TensorBase.__new__(cls, *args, **kwargs)
+        is_plain = cls is Tensor and "device" not in kwargs and not (args and isinstance(args[0], Tensor))
+        return place(made) if is_plain else made
+
+    _never_compile(new)
+    Tensor.__new__ = staticmethod(new)  # type: ignore[method-assign, assignment]
+
+
 def patch_autocast_inputs() -> None:
     """`custom_fwd(device_type="cuda", cast_inputs=...)` compares that name with each input's, and would cast none."""
     module: Any = torch.amp.autocast_mode
@@ -191,6 +213,17 @@ def patch_profiler_activities(translate: Callable[[dict[str, Any]], None]) -> No
 
     for name in ("__init__", "toggle_collection_dynamic"):
         translate_arguments(_KinetoProfile, name, translate)
+
+
+def patch_compile_backend(translate: Callable[[dict[str, Any]], None]) -> None:
+    """`translate` edits the `backend` of each `torch.compile`, unless that is Inductor."""
+    translate_arguments(torch._TorchCompileWrapper, "__init__", translate)
+
+
+def patch_default_timeout() -> None:
+    """A process group's timeout is chosen before its backend is made, with a warning if that is a missing NCCL."""
+    c10d: Any = torch.distributed.distributed_c10d
+    replace(c10d, "_get_default_timeout", lambda original: lambda name: original("gloo" if name == "nccl" else name))
 
 
 def patch_kernel_keys(is_wanted: Callable[[], bool]) -> None:

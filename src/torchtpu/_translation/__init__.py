@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchtpu import _C
+from torchtpu._torch_compat import translation
 from torchtpu._translation import arguments, callers, kernels, libraries, names, summary, tensors
 from torchtpu._utils import environment
 
@@ -37,5 +38,6 @@ def translate_cuda(packages: Iterable[str] = ()) -> summary.Summary:
         pass_on((), summary=summary.begin(told.get("summary")))
         for part in (tensors, arguments, names, kernels, libraries):
             part.install()
-        getattr(_C, "set_convolutions_follow_cudnn", id)(True)
+        translation.forget_compiled_code()
+        _C.set_convolutions_follow_cudnn(True)
     return summary.Summary()

@@ -17,7 +17,7 @@ from torchtpu._utils.imports import after_import
 Arguments = dict[str, Any]
 
 # The script's name for each backend that has been translated.
-asked_backends: dict[str, str] = {}
+asked_backends = {process_group.NAME: "nccl"}
 
 
 def _respelled(location: Any, old: str = "cuda", new: str = "tpu") -> Any:
@@ -28,7 +28,8 @@ def _device_type(parameter: str, what: str) -> Callable[[Arguments], None]:
     def translate(arguments: Arguments) -> None:
         if (ours := _respelled(arguments[parameter])) != arguments[parameter]:
             arguments[parameter] = ours
-            summary.note(what, 'the same for "tpu"')
+            if arguments.get("enabled", True):
+                summary.note(what, 'the same for "tpu"')
 
     return translate
 
@@ -112,6 +113,13 @@ def _compile_backend(arguments: Arguments) -> None:
         summary.note('backend "cudagraphs"', '"tpu"')
 
 
+def _data_parallel(arguments: Arguments) -> None:
+    """With one GPU it moves its module there, and scripts rely on that."""
+    if isinstance(module := arguments["module"], torch.nn.Module):
+        module.to((arguments["device_ids"] or ["tpu"])[0])
+        summary.note("DataParallel", "the whole batch on one device")
+
+
 def _dispatch_key(arguments: Arguments) -> None:
     if arguments["dispatch_key"] in ("CUDA", "AutogradCUDA", "AutocastCUDA") and callers.is_script_calling():
         arguments["dispatch_key"] = arguments["dispatch_key"].replace("CUDA", "PrivateUse1")
@@ -127,7 +135,8 @@ def install() -> None:
     torch.serialization.register_package(19, lambda _: None, _restore)  # CUDA's own has the priority 20.
     translation.patch_profiler_activities(_activities)
     translate(torch.autograd.profiler.profile, "__init__", _profiled_device)
-    translate(torch, "compile", _compile_backend)
+    translation.patch_compile_backend(_compile_backend)
+    translate(torch.nn.DataParallel, "__init__", _data_parallel)
     # The script's own op for CUDA may be plain PyTorch. A library's is a kernel, and may have a portable twin.
     translation.patch_kernel_keys(callers.is_script_calling)
     translate(torch.library.Library, "impl", _dispatch_key)
@@ -135,6 +144,7 @@ def install() -> None:
     translation.replace(torch.multiprocessing, "start_processes", _spawning)
     if dist.is_available():
         patches.patch_process_groups(_backend)
+        translation.patch_default_timeout()
         mesh = _device_type("device_type", "DeviceMesh")
         after_import("torch.distributed.device_mesh", lambda x: translate(x.DeviceMesh, "__init__", mesh))
         scaler = _device_type("device", "GradScaler")

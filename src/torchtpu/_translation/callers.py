@@ -1,6 +1,7 @@
 """Tells whose code is asking: the script's, an installed library's or PyTorch's."""
 
 import functools
+import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,12 +11,21 @@ from torchtpu._locations import user_code
 
 SCRIPT, LIBRARY, TORCH = "script", "library", "torch"
 
+# Libraries that know the device. They are not the script even in an editable install, or as the module that is run.
+KNOW_THE_DEVICE = {"accelerate", "diffusers", "lightning", "peft", "pytorch_lightning", "transformers", "vllm"}
+
 # Installed packages that count as the script's own code.
 _packages: set[str] = set()
+_known_folders: tuple[str, ...] = ()
 
 
 def adopt(names: Iterable[str]) -> None:
+    global _known_folders
     _packages.update(names)
+    specs = filter(None, map(importlib.util.find_spec, KNOW_THE_DEVICE - _packages))
+    _known_folders = tuple(
+        folder + os.sep for spec in specs if spec.origin for folder in spec.submodule_search_locations or ()
+    )
     owner_of_file.cache_clear()
 
 
@@ -25,7 +35,7 @@ def owner_of_file(path: str) -> str:
         return TORCH
     folders = [folder for folder in user_code.libraries() if path.startswith(folder)]
     if not folders:
-        return SCRIPT
+        return LIBRARY if path.startswith(_known_folders) else SCRIPT
     top = path.removeprefix(max(folders, key=len)).split(os.sep)[0]
     return SCRIPT if top.removesuffix(".py") in _packages else LIBRARY
 

@@ -7,9 +7,6 @@ from torchtpu._torch_compat import translation
 from torchtpu._translation import summary
 from torchtpu._utils.imports import after_import
 
-# Libraries that know the device. Even where one of their modules is the program that runs, they are not the script.
-KNOW_THE_DEVICE = {"accelerate", "lightning", "pytorch_lightning", "torch", "torchtpu", "transformers", "vllm"}
-
 _LIGHTNING = {
     "lightning.fabric.connector": "_Connector",
     "lightning.pytorch.trainer.connectors.accelerator_connector": "_AcceleratorConnector",

@@ -80,7 +80,7 @@ def set_device(device: torch.device | str | int) -> None:
         _tpu().set_device(device)
 
 
-@causes_graph_break
+@assume_constant_result
 def get_device_properties(device: torch.device | str | int | None = None) -> SimpleNamespace:
     ours = _tpu().get_device_properties(device)
     fields = {field.name: getattr(ours, field.name) for field in dataclasses.fields(ours)}
@@ -97,6 +97,7 @@ def _give_torch_cuda() -> None:
     for name in _SUBMODULES:
         _give_counterparts(importlib.import_module(f"torch.cuda.{name}"), getattr(tpu, name))
     _give(cuda, "set_device", set_device, to_libraries=True)
+    _give(cuda, "current_device", assume_constant_result(lambda: _C.current_device()), to_libraries=True)
     _give(cuda, "default_generators", property(lambda _: tpu.default_generators), to_libraries=True)
     # Reversible and checkpointed layers replay the device's random numbers only if this is true.
     _give(cuda, "_initialized", property(lambda _: tpu.is_initialized()), to_libraries=True)

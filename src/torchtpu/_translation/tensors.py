@@ -43,7 +43,11 @@ def _dtype_of_cuda_type(kind: Any) -> torch.dtype | None:
 
 def set_default_tensor_type(kind: Any) -> None:
     dtype = _dtype_of_cuda_type(kind)
-    torch.set_default_dtype(dtype) if dtype else torch.set_default_tensor_type(kind)
+    if dtype:
+        torch.set_default_dtype(dtype)
+        translation.patch_tensor_constructor(lambda x: x.to(torch.get_default_device()))
+    else:
+        torch.set_default_tensor_type(kind)
     torch.set_default_device("tpu" if dtype else None)
 
 
@@ -87,4 +91,4 @@ def install() -> None:
     translation.patch_device_names(_sees_cuda, _C.set_type_attribute)
     translation.patch_cuda_method(_cuda)
     translation.replace(Tensor, "type", _type)
-    after_import("torch._dynamo.symbolic_convert", lambda module: translation.patch_dynamo(module, _sees_cuda))
+    after_import(translation.DYNAMO_TRANSLATOR, lambda module: translation.patch_dynamo(module, _sees_cuda))
