@@ -1,4 +1,7 @@
-"""Functional collectives, which compile and have gradients. Their Python wrappers change names between versions."""
+"""Functional collectives, which compile and have gradients but change names between versions, and their meshes."""
+
+import functools
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,3 +29,20 @@ def reduce_scatter(x: Tensor, reduction: str, size: int, group_name: str) -> Ten
 def rank_and_size(group_name: str) -> tuple[int, int]:
     group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
     return group.rank(), group.size()
+
+
+@functools.cache
+def patch_mesh_flattening() -> None:
+    """A process group sorts its ranks, so over a flattened mesh in another order DTensor would join shards wrongly."""
+    flatten = dist.DeviceMesh._flatten
+
+    @functools.wraps(flatten)
+    def flatten_in_order(self: dist.DeviceMesh, *args: Any, **kwargs: Any) -> dist.DeviceMesh:
+        if (ranks := self.mesh.flatten().tolist()) != sorted(ranks):
+            raise ValueError(
+                f"expected the ranks of a mesh that is flattened to rise, got {ranks}. Pass contiguous_submeshes=True "
+                "to topology_aware_mesh()"
+            )
+        return flatten(self, *args, **kwargs)
+
+    dist.DeviceMesh._flatten = flatten_in_order  # type: ignore[method-assign]

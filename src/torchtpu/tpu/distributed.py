@@ -61,6 +61,9 @@ def topology_aware_mesh(
     grid, devices_per_chip = _wiring()
     if contiguous_submeshes or not grid or math.prod(grid) * devices_per_chip != size:
         return torch.arange(size, device="cpu").view(shape)
+    from torchtpu._torch_compat import collectives
+
+    collectives.patch_mesh_flattening()
     return meshes.arrange(grid, devices_per_chip, shape)
 
 
