@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "bindings/python.h"
+#include "device/aten/sparse.h"
 #include "device/capture/loop.h"
 #include "device/dispatch/registration.h"
 
@@ -31,40 +32,59 @@ void flatten(py::handle result, std::vector<at::Tensor>& tensors) {
   }
 }
 
+py::object call(py::handle function, const c10::FunctionSchema& schema, std::span<const c10::IValue> arguments) {
+  py::list positional;
+  const py::dict keywords;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::Argument& parameter = schema.arguments()[i];
+    py::object argument = to_python(arguments[i], parameter);
+    if (parameter.kwarg_only()) {
+      keywords[parameter.name().c_str()] = argument;
+    } else {
+      positional.append(argument);
+    }
+  }
+  auto result =
+      py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), py::tuple(positional).ptr(), keywords.ptr()));
+  if (!result) {
+    python_error error;
+    error.persist();
+    throw std::move(error);
+  }
+  return result;
+}
+
 void register_decomposition(const std::string& name, const std::string& overload, const py::function& function) {
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   // Never released: kernels outlive the interpreter.
   const py::handle kept = function.inc_ref();
   device::register_decomposition(op, [op, kept](const std::vector<c10::IValue>& arguments) {
     const py::gil_scoped_acquire gil;
-    py::list positional;
-    const py::dict keywords;
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      const c10::Argument& parameter = op.schema().arguments()[i];
-      py::object argument = to_python(arguments[i], parameter);
-      if (parameter.kwarg_only()) {
-        keywords[parameter.name().c_str()] = argument;
-      } else {
-        positional.append(argument);
-      }
-    }
-    const auto result =
-        py::reinterpret_steal<py::object>(PyObject_Call(kept.ptr(), py::tuple(positional).ptr(), keywords.ptr()));
-    if (!result) {
-      python_error error;
-      error.persist();
-      throw std::move(error);
-    }
+    const py::object result = call(kept, op.schema(), arguments);
     std::vector<at::Tensor> tensors;
     if (!op.schema().returns().empty()) flatten(result, tensors);
     return tensors;
   });
 }
 
+void register_sparse_kernels(const py::dict& functions) {
+  std::map<std::string, device::SparseKernel> kernels;
+  for (const auto& [name, function] : functions) {
+    kernels[name.cast<std::string>()] = [kept = function.inc_ref()](const c10::FunctionSchema& schema,
+                                                                    std::span<const c10::IValue> arguments) {
+      const py::gil_scoped_acquire gil;
+      const py::object result = call(kept, schema, arguments);
+      return result.is_none() ? std::nullopt : std::optional(result.cast<at::Tensor>());
+    };
+  }
+  device::register_sparse_kernels(kernels);
+}
+
 }  // namespace
 
 void bind_decompositions(py::module_& module) {
   module.def("register_decomposition", torch::wrap_pybind_function(register_decomposition));
+  module.def("register_sparse_kernels", torch::wrap_pybind_function(register_sparse_kernels));
   module.def("while_loop", torch::wrap_pybind_function(device::while_loop));
 }
 

@@ -162,9 +162,6 @@ def test_a_program_too_large_loses_only_what_depends_on_the_op_at_fault():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: torch.eye(2).to_sparse().to("tpu").sin(),
-        lambda: torch.eye(2).to_sparse_csr().to("tpu").to_dense(),
-        lambda: torch.eye(2).to_sparse_csr().to("tpu") @ torch.eye(2, device="tpu"),
         lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], device="tpu") + 1,
         lambda: torch.quantize_per_tensor(torch.eye(2, device="tpu"), 0.1, 0, torch.qint8),
         lambda: torch.eye(2, device="tpu").chalf(),

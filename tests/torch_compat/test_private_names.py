@@ -80,10 +80,6 @@ def test_trees_are_flattened_and_mapped():
     assert compat.tree_map_only(int, float, tree) == ([1.0, None], {"a": "b"})
 
 
-def test_the_sparse_cpu_kernel_is_reached():
-    assert compat.sparse_cpu_kernel(aten._nnz.default)(torch.eye(3).to_sparse()) == 3
-
-
 def test_an_autoload_is_told_from_a_users_import():
     assert not _autoload._is_autoloading()
     entry = mock.Mock(load=lambda: lambda: seen.append(_autoload._is_autoloading()))

@@ -33,7 +33,7 @@ def cases():
     for dtype in (*FLOATS, torch.float64, torch.complex64, torch.int64, torch.int32, torch.uint8, torch.bool):
         yield Case(f"basics/{dtype}", partial(_basics, dtype), has_float64=partial(_is_float64, dtype))
         yield Case(f"collectives/{dtype}", partial(_communicate, dtype), "v5e-4", False, partial(_is_float64, dtype))
-    for function in (_pieces, _single_ops, _compiled, _scaler, _ranges, _quantized):
+    for function in (_pieces, _single_ops, _compiled, _scaler, _ranges, _quantized, _sparse):
         yield Case(function.__name__[1:], function)
 
 
@@ -59,6 +59,18 @@ def _workload(name, dtype):
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     return model, loss
+
+
+def _sparse():
+    results = []
+    for dtype, index_type in itertools.product(FLOATS[:2], (torch.int, torch.long)):
+        values, x = _weight(3, dtype=dtype), _weight(3, 2, dtype=dtype)
+        starts, columns = (torch.tensor(each, dtype=index_type).to("tpu") for each in ([0, 1, 2, 3], [1, 0, 2]))
+        options = {"size": (3, 3), "check_invariants": False}
+        coo = torch.sparse_coo_tensor(torch.stack([starts[:3], columns]), values, is_coalesced=True, **options)
+        for matrix in (coo, torch.sparse_csr_tensor(starts, columns, values, **options)):
+            results.append(_gradients(torch.sparse.mm(matrix, x), values, x))
+    return results
 
 
 def _optimize(info):

@@ -15,6 +15,7 @@ from torchtpu._decompositions import (  # noqa: F401  (each fills the table)
     pooling,
     recurrent,
     sparse,
+    sparse_products,
     special,
     sync_batch_norm,
 )
@@ -39,6 +40,7 @@ def _needs_decomposition(op: OpOverload) -> bool:
 
 
 def register() -> None:
+    _C.register_sparse_kernels({op.name(): hidden_from_dynamo(function) for op, function in sparse.KERNELS.items()})
     theirs = {op: f for op, f in decomposition_table.items() if isinstance(op, OpOverload) and _needs_decomposition(op)}
     for op, function in (theirs | OURS).items():
         if has_kernel(op):

@@ -7,7 +7,6 @@ keeps such uses out of all other modules. Calling an ATen op is no private use, 
 has not loaded by then, Dynamo above all, is imported by the function that needs it.
 """
 
-import functools
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -83,11 +82,6 @@ def has_kernel(op: OpOverload, key: str | None = None) -> bool:
     if not torch._C._dispatch_has_kernel(op.name()):
         return False
     return key is None or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
-
-
-def sparse_cpu_kernel(op: OpOverload) -> Callable[..., Any]:
-    """The op's kernel for sparse CPU tensors, to be called on those of another device."""
-    return functools.partial(op.redispatch, torch._C.DispatchKeySet(torch._C.DispatchKey.SparseCPU))
 
 
 # ---- Autograd and function transforms ----
