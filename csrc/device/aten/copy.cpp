@@ -12,6 +12,7 @@
 #include "device/runtime/guard.h"
 #include "device/runtime/scope.h"
 #include "device/storage/access.h"
+#include "device/storage/sent.h"
 #include "device/storage/validity.h"
 #include "engine/engine.h"
 
@@ -90,6 +91,7 @@ Tensor copy_from(const Tensor& source, const Tensor& target, bool /*non_blocking
               target.sizes(), ", got ", source.sizes());
   if (target.numel() == 0) return target;
   at::assert_no_internal_overlap(target);
+  if (is_tpu(target)) warn_if_sent(target.storage());  // A copy of a whole storage does not go through write().
   if (source.is_complex() && !target.is_complex() && target.scalar_type() != at::kBool) {
     TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
   }

@@ -2,6 +2,7 @@
 
 #include "device/storage/allocator.h"
 #include "device/storage/memo.h"
+#include "device/storage/sent.h"
 #include "engine/base/settings.h"
 #include "ir/long_rows.h"
 #include "ir/ops.h"
@@ -111,6 +112,7 @@ engine::ArrayPtr read(const at::TensorBase& tensor) {
 }
 
 void write(const at::TensorBase& tensor, engine::ArrayPtr array) {
+  warn_if_sent(tensor.storage());
   StorageState* own = own_state(tensor.storage());
   if (own && own->write_whole(*tensor.unsafeGetTensorImpl(), array)) return;
   auto [state, view] = locate(tensor);
