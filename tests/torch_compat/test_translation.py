@@ -54,6 +54,7 @@ def test_devices_and_the_tensor_constructor_can_be_patched():
             assert torch.Tensor([1]).is_cpu
         translation.patch_tensor_constructor(lambda x: x + 1)
         assert torch.Tensor([1]).item() == 2 and torch.Tensor(torch.ones(1)).item() == 1
+        assert torch.compile(torch.neg, backend="eager")(torch.Tensor([1])).item() == -2
     """
     run_python(script)
 

@@ -109,6 +109,11 @@ def test_the_old_tensor_types():
     assert x.type(torch.FloatTensor).is_cpu and x.type(torch.int32).is_tpu and x.new(2).zero_().is_tpu
 
 
+def test_a_sparse_matrix_of_the_old_type():
+    matrix = torch.cuda.sparse.FloatTensor(torch.tensor([[0], [1]]).cuda(), torch.ones(1).cuda(), (2, 2))
+    assert matrix.is_cuda and torch.spmm(matrix, torch.arange(2.0).cuda()[:, None]).tolist() == [[1], [0]]
+
+
 def test_torchscript_takes_the_name_too():
     @torch.jit.script
     def moved(x):
@@ -503,6 +508,8 @@ def test_the_scripts_op_for_cuda_runs_and_a_librarys_kernel_does_not():
         ("__import__('importlib').import_module('apex')", ImportError, "torch.autocast"),
         ("import triton; triton.runtime.jit.KernelInterface()[(1,)]", (ImportError, NotImplementedError), "Pallas"),
         ("from torch.utils.cpp_extension import load; load('mine', ['mine.cu'])", NotImplementedError, "Pallas"),
+        ("torch.cuda.ExternalStream(0)", NotImplementedError, "ExternalStream"),
+        ("torch.cuda.memory._record_memory_history()", NotImplementedError, "memory_summary"),
         ("torch.cuda.temperature()", NotImplementedError, "torch.cuda.temperature"),
     ],
 )
@@ -532,6 +539,24 @@ def test_transformers_is_asked_for_flash_attention_and_for_cuda(tmp_path):
     loaded, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options), torch.arange(8)[None]
     assert loaded.device.type == "cuda" and loaded.lm_head.weight.is_tpu
     assert_close(loaded(ids.cuda()).logits, model(ids).logits)
+
+
+def test_a_trainer_is_asked_for_tf32_and_float16(tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
+    batch = dict.fromkeys(("input_ids", "labels"), torch.arange(4))
+    expected, dtypes = model(**{name: x[None] for name, x in batch.items()}).loss.item(), []
+    model.lm_head.register_forward_hook(lambda _module, _inputs, output: dtypes.append(output.dtype))
+    torch.backends.cuda.matmul.fp32_precision = "none"
+    try:
+        options = transformers.TrainingArguments(tmp_path, max_steps=1, save_strategy="no", tf32=True, fp16=True)
+        trainer = transformers.Trainer(model, options, train_dataset=[batch])
+        assert trainer.train().training_loss == pytest.approx(expected, rel=1e-3) and dtypes == [torch.float16]
+        assert trainer.accelerator.scaler.is_enabled() and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"
 
 
 def test_lightning_is_asked_for_a_gpu():

@@ -181,6 +181,7 @@ def patch_cuda_method(cuda: Callable[..., Tensor]) -> None:
 
 def patch_tensor_constructor(place: Callable[[Tensor], Tensor]) -> None:
     """`torch.Tensor(...)` follows the default tensor type, but not the default device. `place` gets what it makes."""
+    import torch._dynamo  # As it loads, it insists on PyTorch's own constructor.
 
     def new(cls: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
         made = torch._C.TensorBase.__new__(cls, *args, **kwargs)

@@ -52,7 +52,7 @@ def _map_location(given: Any) -> Any:
     return given
 
 
-def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _restore(storage: Any, location: str) -> Any:
     if (ours := _respelled(location)) == location:
         return None
     summary.note("torch.load to CUDA", 'to "tpu"')

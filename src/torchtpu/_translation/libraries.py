@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from torchtpu._torch_compat import translation
-from torchtpu._translation import summary
+from torchtpu._translation import summary, tensors
 from torchtpu._utils.imports import after_import
 
 _LIGHTNING = {
@@ -35,7 +35,18 @@ def _adapt_transformers(module: Any) -> None:
         translation.translate_arguments(module.PreTrainedModel, name, _attention)
 
 
+def _allow_tf32(training_args: Any) -> None:
+    training_args.is_torch_tf32_available = lambda: True
+
+
+def _allow_float16(module: Any) -> None:
+    """accelerate refuses it for "tpu", since Google's package has no GradScaler."""
+    tensors.tell_of_cuda(module.Accelerator.__init__)
+
+
 def install() -> None:
     for name in _LIGHTNING:
         after_import(name, _adapt_lightning)
     after_import("transformers.modeling_utils", _adapt_transformers)
+    after_import("transformers.training_args", _allow_tf32)
+    after_import("accelerate.accelerator", _allow_float16)

@@ -52,9 +52,9 @@ def _constant(value: Any) -> Callable[..., Any]:
     return assume_constant_result(lambda *_args, **_kwargs: value)
 
 
-def _refusal(name: str) -> Callable[..., NoReturn]:
+def _refusal(name: str, advice: str = "The reference lists what torch.tpu has.") -> Callable[..., NoReturn]:
     def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
-        raise NotImplementedError(kernels.lacking(name, "The reference lists what torch.tpu has."))
+        raise NotImplementedError(kernels.lacking(name, advice))
 
     return causes_graph_break(refuse)
 
@@ -68,6 +68,8 @@ def _give_counterparts(cuda: ModuleType, ours: ModuleType) -> None:
             _give(cuda, name, counterpart, to_libraries=name not in _QUESTIONS)
         elif inspect.isfunction(original):
             _give(cuda, name, _refusal(f"{cuda.__name__}.{name}"))
+        elif inspect.isclass(original) and not issubclass(original, BaseException):
+            _give(cuda, name, type(name, (), {"__new__": _refusal(f"{cuda.__name__}.{name}")}))
 
 
 @causes_graph_break
@@ -107,6 +109,10 @@ def _give_torch_cuda() -> None:
     _give(cuda, "set_per_process_memory_fraction", _ignore_memory_fraction)
     for name, kind in tensors.legacy_types().items():
         _give(cuda, name, kind)
+        if hasattr(cuda.sparse, name):
+            _give(cuda.sparse, name, tensors.legacy_sparse_type(getattr(torch, name).dtype))
+    for name in ("_record_memory_history", "_dump_snapshot", "_snapshot"):  # PyTorch's own guides call these.
+        _give(cuda.memory, name, _refusal(f"torch.cuda.memory.{name}", "Call torch.cuda.memory_summary()."))
     # PyTorch's C++ calls this before it touches a real CUDA device.
     _give(cuda, "_lazy_init", _refusal("A device or a type from before translate_cuda(), or this use of CUDA,"))
     _give(importlib.import_module("torch.cuda.nccl"), "version", _constant(_NCCL))

@@ -1,5 +1,6 @@
 """Devices and tensors: "cuda" as a device's name, `.cuda()`, `is_cuda`, and types such as `torch.cuda.FloatTensor`."""
 
+import inspect
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -13,6 +14,8 @@ from torchtpu._translation import callers, summary
 from torchtpu._utils.imports import after_import
 
 _LEGACY_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+
+_told_of_cuda: dict[int, CodeType] = {}  # By identity, since code is slow to hash.
 
 
 class _LegacyType(type):
@@ -32,6 +35,13 @@ class _LegacyType(type):
 def legacy_types() -> dict[str, type]:
     names = [f"{kind}Tensor" for kind in _LEGACY_TYPES]
     return {x: _LegacyType(x, (), {"dtype": getattr(torch, x).dtype, "__module__": "torch.cuda"}) for x in names}
+
+
+def legacy_sparse_type(dtype: torch.dtype) -> Callable[..., Tensor]:
+    def make(indices: Tensor, values: Tensor, size: Any = None) -> Tensor:
+        return torch.sparse_coo_tensor(indices, values, size, dtype=dtype, device="tpu", check_invariants=False)
+
+    return make
 
 
 def _dtype_of_cuda_type(kind: Any) -> torch.dtype | None:
@@ -73,10 +83,16 @@ def _cuda(
     return self.to(device, non_blocking=non_blocking, memory_format=memory_format)
 
 
+def tell_of_cuda(function: Callable[..., Any]) -> None:
+    """Has one function of a library see the device as the script does."""
+    code = inspect.unwrap(function).__code__
+    _told_of_cuda[id(code)] = code
+
+
 def _sees_cuda(code: CodeType) -> bool:
     if is_script := callers.owner_of(code) == callers.SCRIPT:
         summary.note("is_cuda, device.type", '"cuda" to the script alone')
-    return is_script
+    return is_script or id(code) in _told_of_cuda
 
 
 def _note_device_name() -> bool:
