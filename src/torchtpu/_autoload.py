@@ -4,6 +4,7 @@ The parts are imported late. Loading the C++ core claims the device, and most pa
 Even `_torch_compat` waits until PyTorch is known to be the right one.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -107,10 +108,8 @@ def _patch_for_existing_scripts() -> None:
     unused_device.patch_backward(_C.prepare_backward)
     if torch.distributed.is_available():
         unused_device.patch_barrier()
-    after_import(
-        "torch.distributed.checkpoint.filesystem",
-        lambda module: unused_device.patch_checkpoint_writer(module, startup.has_started),
-    )
+    for name, patch in unused_device.PATCHES_OF_MODULES.items():
+        after_import(name, functools.partial(patch, is_in_use=startup.has_started))
     is_beside_gpu = _has_gpu()
     data_parallel.patch_module(is_beside_gpu)
     data_parallel.patch_function(is_beside_gpu)

@@ -8,6 +8,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
 from torch.distributed.algorithms.model_averaging.utils import average_parameters
+from torch.distributed.fsdp import fully_shard
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils import benchmark
 from torch.utils.data import DataLoader
 
@@ -45,7 +47,14 @@ def gloo():
     dist.barrier(device_ids=[0])
     train(nn.parallel.DistributedDataParallel(nn.Linear(4, 2)))
     average_parameters(model.parameters(), None)
+    assert fully_shard(nn.Linear(4, 2))(x).is_cpu
     dist.destroy_process_group()
+
+
+def masked_attention():
+    documents, heads = torch.tensor([0, 0, 1]), torch.arange(3.0).view(1, 1, 3, 1)
+    mask = create_block_mask(lambda _b, _h, q, k: documents[q] == documents[k], None, None, 3, 3)
+    assert flex_attention(heads * 0, heads, heads, block_mask=mask).flatten().tolist() == [0.5, 0.5, 2]
 
 
 def checkpoints():
@@ -63,7 +72,7 @@ def forks():
         assert child.exitcode == 0
 
 
-for use in (data_parallel, pinned_batches, timing, compiling, gloo, checkpoints, forks):
+for use in (data_parallel, pinned_batches, timing, compiling, gloo, masked_attention, checkpoints, forks):
     use()
     with open(f"/proc/{os.getpid()}/maps") as maps:
         assert not torch.tpu.is_initialized() and "pjrt" not in maps.read(), f"{use.__name__} started the device"

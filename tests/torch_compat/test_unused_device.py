@@ -1,5 +1,6 @@
 """A program for the CPU never starts the device, and one that turns to it later finds nothing missing."""
 
+import importlib
 import sys
 from pathlib import Path
 from unittest import mock
@@ -11,6 +12,7 @@ from helpers import run_command, run_python
 from patching import restoring
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.checkpoint import filesystem
+from torch.nn.attention import flex_attention as flex
 
 from torchtpu._torch_compat import unused_device
 
@@ -106,3 +108,27 @@ def test_a_barrier_of_gloo_ignores_device_ids(one_rank):
             dist.barrier(device_ids=[0])
         unused_device.patch_barrier()
         assert dist.barrier(async_op=True, device_ids=[0]).wait()
+
+
+def test_the_default_mesh_is_the_accelerators(one_rank):
+    name = next(x for x, patch in unused_device.PATCHES_OF_MODULES.items() if patch is unused_device.patch_default_mesh)
+    fsdp_init = importlib.import_module(name)
+    torch.tpu.init()
+    assert fsdp_init._init_default_mesh().device_type == "tpu"
+    with restoring(fsdp_init, "init_device_mesh"):
+        unused_device.patch_default_mesh(fsdp_init, lambda: False)
+        assert fsdp_init._init_default_mesh().device_type == "cpu"
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, torch.compile(fullgraph=True)], ids=["eager", "compiled"])
+def test_a_mask_from_before_the_devices_first_use_follows_its_query(wrap):
+    def causal_mask():
+        return flex.create_block_mask(mask_mod=lambda _b, _h, q, k: q >= k, B=None, H=None, Q_LEN=2, KV_LEN=2)
+
+    heads = torch.arange(2.0).view(1, 1, 2, 1).to("tpu")
+    assert causal_mask().kv_indices.is_tpu
+    with restoring(flex, "create_block_mask", "create_mask", "flex_attention"):
+        unused_device.patch_block_masks(flex, lambda: False)
+        mask = causal_mask()
+    assert mask.kv_indices.is_cpu
+    assert wrap(flex.flex_attention)(heads * 0, heads, heads, block_mask=mask).flatten().tolist() == [0, 0.5]

@@ -91,3 +91,51 @@ def patch_barrier() -> None:
         return original(group, async_op, device_ids, *args, **kwargs)
 
     dist.barrier = dist.distributed_c10d.barrier = barrier
+
+
+def patch_default_mesh(fsdp_init: Any, is_in_use: Callable[[], bool]) -> None:
+    """Given no mesh, `fully_shard` would move a CPU model to the device, even in a group of Gloo."""
+    make = fsdp_init.init_device_mesh
+
+    def init_device_mesh(device_type: str, *args: Any, **kwargs: Any) -> Any:
+        is_unasked = device_type == "tpu" and not is_in_use()  # A group that serves the device has started it.
+        return make("cpu" if is_unasked else device_type, *args, **kwargs)
+
+    fsdp_init.init_device_mesh = init_device_mesh
+
+
+def patch_block_masks(flex: Any, is_in_use: Callable[[], bool]) -> None:
+    """Given no device, the masks of `flex_attention` are made on ours, and attention on the CPU refuses them.
+
+    They stay on the CPU until the device is in use, and so must then follow a query that is on it.
+    """
+    attend = flex.flex_attention
+
+    def on_the_cpu_at_first(create: Any) -> Any:
+        @functools.wraps(create)
+        def create_ours(*args: Any, **kwargs: Any) -> Any:
+            if len(args) <= 5 and kwargs.get("device") is None and not is_in_use():  # The sixth is the device.
+                kwargs["device"] = "cpu"
+            return create(*args, **kwargs)
+
+        return create_ours
+
+    @functools.wraps(attend)
+    def flex_attention(
+        query: Any, key: Any, value: Any, score_mod: Any = None, block_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_mask = isinstance(block_mask, flex.BlockMask)
+        if is_mask and query.device.type == "tpu" and block_mask.kv_num_blocks.device.type == "cpu":
+            block_mask = block_mask.to(query.device)
+        return attend(query, key, value, score_mod, block_mask, *args, **kwargs)
+
+    flex.create_block_mask, flex.create_mask = map(on_the_cpu_at_first, (flex.create_block_mask, flex.create_mask))
+    flex.flex_attention = flex_attention
+
+
+# For modules that `import torch` does not load.
+PATCHES_OF_MODULES: dict[str, Callable[..., None]] = {
+    "torch.distributed.checkpoint.filesystem": patch_checkpoint_writer,
+    "torch.distributed.fsdp._fully_shard._fsdp_init": patch_default_mesh,
+    "torch.nn.attention.flex_attention": patch_block_masks,
+}
