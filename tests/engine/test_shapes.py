@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from chipless import compile_for_v5e, compiled_programs
-from helpers import assert_close, counting, on
+from helpers import assert_close, counting, on, without_warm_up
 from torch import nn
 from torch_features import needs
 
@@ -231,6 +231,21 @@ def test_generate_with_a_growing_cache():
         compiles.append(counts["compiles"])
     assert compiles[0] <= 25
     assert compiles[-1] == 0
+
+
+def test_a_text_that_grows_without_a_read_is_padded_too():
+    layers = (torch.nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True) for _ in range(4))
+    model = torch.nn.Sequential(torch.nn.Embedding(30, 8), *layers, torch.nn.Linear(8, 30)).requires_grad_(False)
+
+    def write(model, ids):
+        for _ in range(25):
+            ids = torch.cat([ids, model(ids)[:, -1:].argmax(-1)], 1)
+        return ids.cpu()
+
+    ids = torch.randint(30, (1, 35))
+    with without_warm_up(), counting() as counts:
+        assert_close(write(copy.deepcopy(model).tpu(), ids.tpu()), write(model, ids))
+    assert counts["launches"] >= 20 and counts["compiles"] + counts["loads"] <= 5
 
 
 def test_random_numbers_are_those_of_the_exact_shape():

@@ -49,7 +49,7 @@ bool iterations_share_inputs(std::span<const Call> calls, const Loop& loop) {
       --shared_minus_own;
     }
   });
-  return shared_minus_own >= 0;
+  return shared_minus_own >= (loop.sizes_vary ? 1 : 0);  // Unlike tensors that are filled alike are no loop.
 }
 
 }  // namespace
@@ -69,7 +69,13 @@ std::optional<Loop> find_loop(std::span<const Call> calls) {
   std::vector<uint64_t> functions;
   functions.reserve(calls.size());
   for (const Call& call : calls) functions.push_back(call.function->hash().low);
-  if (calls.empty() || !period_of_middle(functions)) return std::nullopt;
+  if (calls.empty()) return std::nullopt;
+  const bool sizes_vary = !period_of_middle(functions);
+  if (sizes_vary) {
+    if (std::ranges::count(calls, Phase::Backward, &Call::phase) > 0) return std::nullopt;  // A step stays whole.
+    for (size_t i = 0; i < calls.size(); ++i) functions[i] = calls[i].function->structure().low;
+    if (!period_of_middle(functions)) return std::nullopt;
+  }
 
   // By their Functions alone, an iteration through a stack of like layers looks like one iteration for each layer. So
   // each call's word also names those of its inputs that are read more than once, which are the weights.
@@ -77,7 +83,7 @@ std::optional<Loop> find_loop(std::span<const Call> calls) {
   for_each_input(calls, [](Array& input) { ++input.scratch.mentions; });
   std::vector<uint64_t> with_weights;
   for (const Call& call : calls) {
-    ir::Hash word = call.function->hash();
+    ir::Hash word = sizes_vary ? call.function->structure() : call.function->hash();
     for_each_input({&call, 1}, [&](const Array& input) {
       if (input.scratch.mentions > 1) word.add(reinterpret_cast<uintptr_t>(&input));
     });
@@ -93,7 +99,8 @@ std::optional<Loop> find_loop(std::span<const Call> calls) {
     size_t last = calls.size() - first;
     while (first > 0 && functions[first - 1] == functions[first - 1 + period]) --first;
     while (last < calls.size() && functions[last] == functions[last - period]) ++last;
-    if (const Loop loop{first, period, (last - first) / period}; iterations_share_inputs(calls, loop)) return loop;
+    const Loop loop{first, period, (last - first) / period, sizes_vary};
+    if (iterations_share_inputs(calls, loop)) return loop;
   }
   return std::nullopt;
 }

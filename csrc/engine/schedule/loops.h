@@ -11,6 +11,7 @@ namespace torchtpu::engine {
 // `iterations` repetitions of `period` calls, from call number `start` on.
 struct Loop {
   size_t start, period, iterations;
+  bool sizes_vary;  // As when a text grows by a token in each iteration.
 };
 
 // The loop that makes up most of `calls`, if there is one. A stack of like layers is none: each has its own weights.

@@ -61,7 +61,8 @@ std::vector<Segment> take_recurring(Calls& pending) {
   std::vector<std::pair<size_t, Reason>> cuts = cuts_for_state(pending);
   const std::span rest = std::span(pending).subspan(cuts.empty() ? 0 : cuts.back().first);
   if (const std::optional<Loop> loop = rest.size() >= 2 * kCallsInLoopProgram ? find_loop(rest) : std::nullopt) {
-    const size_t group = std::bit_floor(std::max<size_t>(kCallsInLoopProgram / loop->period, 1));
+    // A program of one iteration has the fewest sizes to pad.
+    const size_t group = loop->sizes_vary ? 1 : std::bit_floor(std::max<size_t>(kCallsInLoopProgram / loop->period, 1));
     for (size_t iteration = loop->start > 0 ? 0 : group; iteration < loop->iterations; iteration += group) {
       cuts.push_back({pending.size() - rest.size() + loop->start + iteration * loop->period,
                       {"a loop that repeats", rest[loop->start].site.source.line}});
