@@ -46,10 +46,11 @@ def test_the_modes_share_one_cache_and_can_be_switched():
 
 def test_what_nobody_holds_is_not_computed():
     x = torch.randn(4).to("tpu")
-    with counting() as counts:
+    with compiled_programs() as programs:
         x.exp().sum()
+        _held = x.cos()
         torch.tpu.synchronize()
-    assert counts["launches"] == 0
+    assert [("cosine" in program, "exponential" in program) for program in programs] == [(True, False)]
 
 
 def test_numbers_are_data(mode):
