@@ -210,6 +210,7 @@ def test_what_scripts_print_and_test():
     assert torch.cuda.get_device_name("cuda:0") == properties.name == torch.tpu.get_device_name()
     assert torch.cuda.is_bf16_supported() and torch.backends.cudnn.is_available() and torch.backends.cudnn.version()
     assert float(torch.version.cuda) >= 11 and dist.is_nccl_available() and torch.cuda.nccl.version() >= (2, 10)
+    assert torch.cuda.is_tf32_supported() and torch.cuda.get_arch_list() == ["sm_80"]
     assert torch.cuda.current_device() == 0 and torch.cuda.device_count() == torch.tpu.device_count()
 
 

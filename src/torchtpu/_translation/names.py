@@ -105,6 +105,7 @@ def _give_torch_cuda() -> None:
     _give(cuda, "_initialized", property(lambda _: tpu.is_initialized()), to_libraries=True)
     _give(cuda, "get_device_properties", get_device_properties)
     _give(cuda, "get_device_capability", _constant(_CAPABILITY))
+    _give(cuda, "is_tf32_supported", _constant(True))
     _give(cuda, "get_arch_list", lambda: ["sm_{}{}".format(*_CAPABILITY)])
     _give(cuda, "set_per_process_memory_fraction", _ignore_memory_fraction)
     for name, kind in tensors.legacy_types().items():
