@@ -325,6 +325,12 @@ def test_a_write_in_place_reaches_the_values(name):
     assert_same(values, (MATRICES[name]().values() * 2).sin())
 
 
+def test_a_collective_is_refused_and_not_run_on_a_copy():
+    group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)
+    with pytest.raises(NotImplementedError, match="no collectives for sparse tensors"):
+        group.allreduce([uncoalesced().to("tpu")])
+
+
 def test_gradients_pass_through_the_fallback():
     def run(values, x):
         attention = torch.sparse.softmax(from_values("coo", values), 1)

@@ -34,12 +34,14 @@ def samples_of(info, name):
     try:
         found = list(getattr(info, f"sample_inputs_sparse_{name}")(*arguments))
     except NotImplementedError:
+        found = []
+    if not found:
         found = [x for x in info.sample_inputs(*arguments) if isinstance(x.input, torch.Tensor)]
         found = [x for x in found if name == "coo" or x.input.dim() == 2]
         for x in found:
             if x.input.layout == torch.strided and not info.name.startswith("sparse."):
                 x.input = x.input.to_sparse(layout=LAYOUTS[name], blocksize=(1, 1) if name[0] == "b" else None)
-    return found[:: -(-len(found) // MOST_SAMPLES) or 1]
+    return found[:: -(-len(found) // MOST_SAMPLES)]
 
 
 def forms_of(info):
@@ -59,7 +61,7 @@ def run(form, sample, device):
     return [x for x in tree_leaves(form(moved[0], *moved[1], **kwargs)) if isinstance(x, torch.Tensor)]
 
 
-@pytest.mark.parametrize(("info", "name"), cases())
+@pytest.mark.parametrize(("info", "name"), list(cases()))
 def test_sparse_samples(info, name, record_property):
     counts = dict.fromkeys(("on the device", "fell back", "refused by the CPU"), 0)
     for sample, form in itertools.product(samples_of(info, name), list(forms_of(info))):
@@ -76,3 +78,4 @@ def test_sparse_samples(info, name, record_property):
         if not info.name.startswith(("empty", "rand")):
             assert_close([x.cpu().to_dense() for x in actual], [x.to_dense() for x in expected])
     record_property("counts", counts)
+    assert any(counts.values())

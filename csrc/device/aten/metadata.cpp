@@ -95,6 +95,8 @@ Tensor lazy_clone(const Tensor& tensor) {
 // With this, `parameter.data = moved` is allowed, so Module.to keeps each Parameter object, and with it tied weights
 // and the optimizer's references. Both kinds of tensor are a plain TensorImpl.
 bool can_take_data(const Tensor& tensor, const Tensor& data) {
+  // PyTorch would give a compressed sparse tensor the new device and shape, but leave it its old indices and values.
+  if (tensor.key_set().has(c10::DispatchKey::SparseCsr)) return false;
   const auto is_plain = [](const Tensor& t) {
     return (t.is_cpu() || is_tpu(t)) && t.key_set().has(c10::DispatchKey::Dense) &&
            !t.key_set().has(c10::DispatchKey::Python);

@@ -148,6 +148,10 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   engine::Trace::forbid(op.schema().name() + ", which has no kernel for the tpu device and runs on the CPU");
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
   const c10::DispatchKey key = cpu_key_for(std::span(*stack).last(parameters.size()));
+  // A collective writes to its tensors later, and its schema does not say that it does.
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      key == c10::DispatchKey::CPU || op.schema().name().find("c10d") == std::string::npos, op.schema().name(),
+      ": the tpu device has no collectives for sparse tensors; make this one dense, or keep ", "it on the CPU");
   announce(op, key);
   const std::vector<c10::IValue> given = torch::jit::pop(*stack, parameters.size());
   const c10::Device device(c10::kPrivateUse1, device_of(op, given));

@@ -92,13 +92,13 @@ def places(x: Tensor) -> tuple[Tensor, ...]:
     return own.sparse_indices(coordinates(x), x.shape).unbind()
 
 
-def _coo(indices: Tensor, values: Tensor, shape: Sequence[int], coalesced: bool) -> Tensor:
+def _coo(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
     return torch.sparse_coo_tensor(
         indices, values, shape, device=values.device, is_coalesced=coalesced, check_invariants=False
     )
 
 
-def _compressed(starts: Tensor, indices: Tensor, values: Tensor, shape: Sequence[int], layout: torch.layout) -> Tensor:
+def _compressed(starts: Tensor, indices: Tensor, values: Tensor, shape: torch.Size, layout: torch.layout) -> Tensor:
     return torch.sparse_compressed_tensor(
         starts, indices, values, shape, layout=layout, device=values.device, check_invariants=False
     )
