@@ -294,12 +294,14 @@ def test_autocast_and_its_guards(wrap):
             state = torch.is_autocast_enabled(), torch.is_autocast_enabled("cuda"), torch.get_autocast_gpu_dtype()
             with torch.amp.autocast(device_type=x.device.type, enabled=False):
                 products.append(x @ x)
+            with torch.autocast("cuda", torch.float32):
+                products.append(products[0] @ products[0])
         with torch.cuda.amp.autocast():
             products.append(x @ x)
         return [*products, x @ x], state
 
     products, state = wrap(dtypes)(torch.ones(2, 2, device="cuda"))
-    assert [x.dtype for x in products] == [torch.bfloat16, torch.float32, torch.float32, torch.float16, torch.float32]
+    assert [x.dtype for x in products] == [torch.bfloat16, *[torch.float32] * 3, torch.float16, torch.float32]
     assert state == (True, True, torch.bfloat16) and not torch.is_autocast_enabled()
 
 

@@ -128,6 +128,9 @@ def _dispatch_key(arguments: Arguments) -> None:
 def install() -> None:
     translate = translation.translate_arguments
     translate(torch.autocast, "__init__", _autocast)
+    # CUDA's autocast takes float32 too, and scripts use that to cast up within a region of less precision.
+    tpu = torch.get_device_module("tpu")
+    translation.replace(tpu, "get_amp_supported_dtype", lambda original: lambda: [*original(), torch.float32])
     translation.patch_autocast_inputs()
     translate(torch.amp.GradScaler, "__init__", _device_type("device", "GradScaler"))
     translate(torch.random, "fork_rng", _device_type("device_type", "fork_rng"))
