@@ -103,6 +103,14 @@ def test_nccls_timeout_is_looked_up_without_a_warning():
         assert c10d._get_default_timeout("nccl") == torch.distributed.default_pg_timeout
 
 
+def test_a_group_of_gloo_gets_other_backends_and_keeps_its_name(one_rank):
+    with restoring(c10d, "_new_process_group_helper"):
+        translation.patch_gloo_groups("cpu:gloo,tpu:tpu_dist")
+        group = torch.distributed.new_group()
+    torch.distributed.all_reduce(x := torch.ones(1, device="tpu"), group=group)
+    assert torch.distributed.get_backend(group) == "gloo" and x.item() == 1
+
+
 def test_a_custom_ops_device_becomes_a_key_in_one_function():
     with mock.patch.object(torch._C, "_dispatch_key_for_device", lambda _: "Meta"):
         translation.patch_kernel_keys(iter([True, False]).__next__)

@@ -464,6 +464,7 @@ def test_each_backend_takes_the_devices_tensors(backend):
         dist.all_reduce(x := torch.ones(2, device="cuda"), group=dist.new_group([0], backend=dist.get_backend()))
         dist.all_gather_object(objects := [None], "text")
         dist.barrier(device_ids=[0])
+        dist.monitored_barrier(dist.new_group(backend="gloo"))
         assert x.tolist() == [1, 1] and objects == ["text"]
 
 

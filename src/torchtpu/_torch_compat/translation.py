@@ -227,6 +227,22 @@ def patch_default_timeout() -> None:
     replace(c10d, "_get_default_timeout", lambda original: lambda name: original("gloo" if name == "nccl" else name))
 
 
+def patch_gloo_groups(backends: str) -> None:
+    """Makes a group of "gloo" from those `backends`. It keeps its name, on which `monitored_barrier` insists."""
+    c10d: Any = torch.distributed.distributed_c10d
+
+    def wrap(original: Any) -> Callable[..., Any]:
+        def make_group(size: int, rank: int, ranks: list[int], name: str, *rest: Any, **options: Any) -> Any:
+            group, store = original(size, rank, ranks, backends if name == "gloo" else name, *rest, **options)
+            if name == "gloo" and group in c10d._world.pg_map:
+                c10d._world.pg_map[group] = name, store
+            return group, store
+
+        return make_group
+
+    replace(c10d, "_new_process_group_helper", wrap)
+
+
 def patch_kernel_keys(is_wanted: Callable[[], bool]) -> None:
     """Keeps a kernel that is registered for "cuda" from becoming the device's, unless `is_wanted` says so."""
 

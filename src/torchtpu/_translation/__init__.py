@@ -22,6 +22,7 @@ def pass_on(packages: Iterable[str], **more: str) -> dict[str, Any]:
     told = json.loads(os.environ.get(environment.TRANSLATION) or "{}") | more
     told["packages"] = sorted({*told.get("packages", ()), *packages})
     os.environ[environment.TRANSLATION] = json.dumps(told)
+    os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)  # Or a worker would find no CUDA, and pick the CPU.
     return told
 
 

@@ -16,9 +16,6 @@ from torchtpu._utils.imports import after_import
 
 Arguments = dict[str, Any]
 
-# The script's name for each backend that has been translated.
-asked_backends = {process_group.NAME: "nccl"}
-
 
 def _respelled(location: Any, old: str = "cuda", new: str = "tpu") -> Any:
     return re.sub(f"^{old}(?=:|$)", new, location) if isinstance(location, str) else location
@@ -60,19 +57,8 @@ def _restore(storage: Any, location: str) -> Any:
 
 
 def _backend(asked: str) -> str:
-    """Gloo takes CUDA tensors too, and not ours. Our backend takes the CPU's."""
-    if ":" in asked:
-        ours = re.sub(r"\bcuda:\w+", f"tpu:{process_group.NAME}", asked)
-    else:
-        ours = (
-            process_group.NAME
-            if asked == "nccl"
-            else f"cpu:gloo,tpu:{process_group.NAME}"
-            if asked == "gloo"
-            else asked
-        )
+    ours = process_group.NAME if asked == "nccl" else re.sub(r"\bcuda:\w+", f"tpu:{process_group.NAME}", asked)
     if ours != asked:
-        asked_backends[ours] = asked
         summary.note(f'backend "{asked}"', f'"{ours}"')
     return ours
 
@@ -147,6 +133,7 @@ def install() -> None:
     translation.replace(torch.multiprocessing, "start_processes", _spawning)
     if dist.is_available():
         patches.patch_process_groups(_backend)
+        translation.patch_gloo_groups(f"cpu:gloo,tpu:{process_group.NAME}")  # Gloo takes CUDA's tensors, but not ours.
         translation.patch_default_timeout()
         mesh = _device_type("device_type", "DeviceMesh")
         after_import("torch.distributed.device_mesh", lambda x: translate(x.DeviceMesh, "__init__", mesh))

@@ -21,6 +21,7 @@ _REPLACEMENTS = {
     "transformer_engine": "Use the layers of torch.nn, under torch.autocast with bfloat16.",
     "bitsandbytes": "Keep weights in bfloat16, and use torch.optim.",
 }
+_IMPORT_MACHINERY = ("importlib", "importlib._bootstrap", "_frozen_importlib")
 _MARK = "has no counterpart on a TPU"
 
 
@@ -42,7 +43,7 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _REPLACEMENTS:
             return None
-        importers = (x for x in callers.frames() if not x.f_globals.get("__name__", "").endswith(_IMPORT_MACHINERY))
+        importers = (x for x in callers.frames() if x.f_globals.get("__name__") not in _IMPORT_MACHINERY)
         if not (importer := next(importers, None)) or callers.owner_of(importer.f_code) != callers.SCRIPT:
             return None
         # Triton comes with PyTorch, and many scripts import it for kernels that they seldom launch.
@@ -51,9 +52,6 @@ class _Finder:
             return None
         summary.note(f"import {name}", "an ImportError")
         raise ModuleNotFoundError(lacking(name, _REPLACEMENTS[name]), name=name)
-
-
-_IMPORT_MACHINERY = ("importlib", "importlib._bootstrap", "_frozen_importlib")
 
 
 def _refuse_triton(module: Any) -> None:

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from torchtpu import _C
+from torchtpu._distributed import process_group
 from torchtpu._torch_compat import assume_constant_result, causes_graph_break, translation
-from torchtpu._translation import arguments, callers, kernels, summary, tensors
+from torchtpu._translation import callers, kernels, summary, tensors
 
 # Scripts choose bfloat16 and TF32 by these, so the device passes for the first GPU that had both, an A100.
 _CAPABILITY, _CUDA, _CUDNN, _NCCL = (8, 0), "12.8", 91002, (2, 27, 3)
@@ -132,8 +133,7 @@ def _give_autocast_state() -> None:
 
 
 def get_backend(group: Any = None) -> str:
-    name = dist.get_backend(group)
-    return arguments.asked_backends.get(name, name)
+    return dist.get_backend(group).replace(process_group.NAME, "nccl").replace("tpu:", "cuda:")
 
 
 def install() -> None:

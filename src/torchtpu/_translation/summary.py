@@ -61,8 +61,9 @@ class Summary:
 def _end(first_process: int) -> None:
     if os.getpid() != first_process:
         return
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(OSError, ValueError):  # The script may have closed its streams, or emptied the folder.
+        text = repr(Summary())
+        os.unlink(_file)
         if os.environ.get("RANK", "0") == "0":  # Under torchrun, each rank is a first process.
             sys.stdout.flush()
-            print(Summary(), file=sys.stderr)
-        os.unlink(_file)
+            print(text, file=sys.stderr)
