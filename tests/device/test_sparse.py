@@ -7,7 +7,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, counting, line_of, on, run_python
+from helpers import assert_close, counting, line_of, on, run_python, without_warm_up
 
 from torchtpu._decompositions import sparse_products
 
@@ -237,10 +237,11 @@ def test_a_steady_step_is_one_launch_and_reads_nothing(layout):
         return values, weight
 
     start = torch.randn(6, requires_grad=True), torch.randn(5, 3, requires_grad=True)
-    assert_close(train("tpu", 4), train("cpu", 4))
-    with counting() as added:
-        trained = train("tpu", 4)
-        torch.tpu.synchronize()
+    with without_warm_up():  # Padded by an earlier test's hint, the step would be large enough to start as pieces.
+        assert_close(train("tpu", 4), train("cpu", 4))
+        with counting() as added:
+            trained = train("tpu", 4)
+            torch.tpu.synchronize()
     assert (added["compiles"], added["launches"], added["host_reads"]) == (0, 4, 0)
     assert trained[1].isfinite().all()
 

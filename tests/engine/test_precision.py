@@ -33,9 +33,10 @@ def defaults():
         backends.cudnn.allow_tf32 = True
         _C.set_convolutions_follow_cudnn(False)
 
-    restore()
-    yield
-    restore()
+    with backends.__allow_nonbracketed_mutation():  # PyTorch's test databases freeze the flags as they load.
+        restore()
+        yield
+        restore()
 
 
 def both(x):
