@@ -295,6 +295,19 @@ def test_printing_copying_and_saving(make):
     assert_same(torch.load(io.BytesIO(file.getvalue()), map_location="tpu"), make())
 
 
+def test_invariants_are_checked_on_request():
+    def coo(rows, **options):
+        return torch.sparse_coo_tensor([rows, [2, 0]], [1.0, 2.0], (2, 3), is_coalesced=True, **options)
+
+    def csr(starts, **options):
+        return torch.sparse_csr_tensor(starts, [2, 0], [1.0, 2.0], (2, 3), **options)
+
+    for make, good, bad in ((coo, [0, 1], [1, 0]), (csr, [0, 1, 2], [0, 2, 1])):
+        assert_same(make(good, device="tpu", check_invariants=True), make(good))
+        with pytest.raises(RuntimeError, match=r"is_coalesced|is not satisfied"):
+            make(bad, device="tpu", check_invariants=True)
+
+
 # ---- The rest ----
 
 

@@ -32,7 +32,7 @@ def test_an_attribute_depends_on_its_caller_in_compiled_code_too():
     assert (module.value, ask(0), vars(module)["value"]) == (1, 2, 1)
     assert torch.compile(ask, backend="eager")(torch.zeros(())).item() == 1
     dynamo = sys.modules[translation.DYNAMO_TRANSLATOR]
-    with restoring(dynamo.InstructionTranslatorBase, "_load_attr", "call_function"):
+    with restoring(dynamo.InstructionTranslatorBase, "_load_attr", "call_function", "_convert_value"):
         translation.patch_dynamo(dynamo, lambda _: False)
         translation.forget_compiled_code()
         assert torch.compile(ask, backend="eager", fullgraph=True)(torch.zeros(())).item() == 2

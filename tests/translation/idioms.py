@@ -129,14 +129,14 @@ def ask(x):
     y = x + 1
     return y, (
         y.is_cuda, getattr(x, "is_cuda", None), y.device.type, str(y.device), repr(y.device), f"on {x.device}",
-        torch.cuda.is_available(), torch.cuda.device_count() > 0,
+        torch.cuda.is_available(),
     )
 """
-CUDAS_ANSWERS = (True, True, "cuda", "cuda:0", "device(type='cuda', index=0)", "on cuda:0", True, True)
-TRUE_ANSWERS = (False, False, "tpu", "tpu:0", "device(type='tpu', index=0)", "on tpu:0", False, False)
+CUDAS_ANSWERS = (True, True, "cuda", "cuda:0", "device(type='cuda', index=0)", "on cuda:0", True)
+TRUE_ANSWERS = (False, False, "tpu", "tpu:0", "device(type='tpu', index=0)", "on tpu:0", False)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, torch.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("wrap", [lambda f: f, torch.compile(fullgraph=True)], ids=["eager", "compiled"])
 def test_the_script_sees_cuda_and_a_library_sees_the_truth(wrap):
     exec(compile(QUESTIONS, __file__, "exec"), script := {"torch": torch})
     ask, ask_library, x = script["ask"], in_library(QUESTIONS)["ask"], torch.ones(2, device="cuda")
@@ -211,6 +211,7 @@ def test_what_scripts_print_and_test():
     assert torch.cuda.is_bf16_supported() and torch.backends.cudnn.is_available() and torch.backends.cudnn.version()
     assert float(torch.version.cuda) >= 11 and dist.is_nccl_available() and torch.cuda.nccl.version() >= (2, 10)
     assert torch.cuda.is_tf32_supported() and torch.cuda.get_arch_list() == ["sm_80"]
+    assert in_library("count = torch.cuda.device_count()")["count"] == 0
     assert torch.cuda.current_device() == 0 and torch.cuda.device_count() == torch.tpu.device_count()
 
 

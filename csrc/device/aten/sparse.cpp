@@ -1,10 +1,30 @@
 #include "device/aten/sparse.h"
 
+#include <ATen/core/Tensor.h>
+#include <ATen/native/DispatchStub.h>
 #include <torch/library.h>
 
 #include <set>
 
 #include "device/dispatch/fallback.h"
+
+namespace at::native {
+namespace {
+
+// Each column's place in a dense tensor. PyTorch needs it to check that a tensor is coalesced, as `torch.load` may.
+Tensor flatten_indices(const Tensor& indices, IntArrayRef shape) {
+  Tensor places = indices.new_zeros({indices.size(1)});
+  for (int64_t row = 0; row < indices.size(0); ++row) places = places.mul(shape[row]).add(indices.select(0, row));
+  return places;
+}
+
+}  // namespace
+
+// Its header is not installed.
+DECLARE_DISPATCH(decltype(&flatten_indices), flatten_indices_stub)
+REGISTER_PRIVATEUSE1_DISPATCH(flatten_indices_stub, &flatten_indices)
+
+}  // namespace at::native
 
 namespace torchtpu::device {
 namespace {

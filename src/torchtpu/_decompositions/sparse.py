@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchtpu._decompositions.table import aten, decomposes, expect, iota, own
+from torchtpu._decompositions.table import aten, decomposes, expect, implement, iota, own
 from torchtpu._torch_compat import OpOverload
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Tensor | None])
@@ -85,6 +85,14 @@ def assert_within(indices: Tensor, shape: Sequence[int]) -> None:
 def checked_indices(indices: Tensor, shape: Sequence[int]) -> Tensor:
     assert_within(indices, shape)
     return indices.clone()
+
+
+def validate_compressed_indices(by_row: bool, starts: Tensor, indices: Tensor, *sizes: int) -> None:
+    """It must raise at once, so the host reads the indices in any case."""
+    aten._validate_compressed_sparse_indices(by_row, starts.cpu(), indices.cpu(), *sizes)
+
+
+implement(aten._validate_compressed_sparse_indices.default, validate_compressed_indices, "PrivateUse1")
 
 
 def places(x: Tensor) -> tuple[Tensor, ...]:

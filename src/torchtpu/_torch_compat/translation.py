@@ -95,21 +95,23 @@ def patch_dynamo(module: Any, sees_cuda: SeesCuda) -> None:
     """
     from torch._dynamo import variables
 
-    translator = module.InstructionTranslatorBase
-    load, call, constant = translator._load_attr, translator.call_function, variables.ConstantVariable.create
+    translator, constant = module.InstructionTranslatorBase, variables.ConstantVariable.create
+    load, call, convert = translator._load_attr, translator.call_function, translator._convert_value
     builtins = getattr(variables.builtin, "BaseBuiltinVariable", variables.BuiltinVariable)  # From torch 2.12 on.
 
-    def is_tpu_device(variable: Any) -> bool:
-        value = variable.value if isinstance(variable, variables.ConstantVariable) else None
-        return isinstance(value, torch.device) and value.type == "tpu"
+    def is_device(variable: Any) -> bool:
+        return isinstance(variable, variables.ConstantVariable) and isinstance(variable.value, torch.device)
+
+    def spelled(self: Any, text: str) -> Any:
+        """Even the true name is given from here, since Dynamo cannot trace a look at the caller's frame."""
+        return constant(text.replace("tpu", "cuda") if "tpu" in text and sees_cuda(self.f_code) else text)
 
     def answer(self: Any, owner: Any, name: str) -> Any:
-        """What the code that is being traced would get for the attribute, or None if that is what Dynamo gets."""
-        if name == "type" and is_tpu_device(owner) and sees_cuda(self.f_code):
-            return constant("cuda")
-        if name == "is_cuda" and isinstance(owner, variables.TensorVariable):
-            is_ours = owner.device is not None and owner.device.type == "tpu"
-            return constant(True) if is_ours and sees_cuda(self.f_code) else None
+        """What the code that is being traced would get for the attribute, or None to leave that to Dynamo."""
+        if name == "type" and is_device(owner):
+            return spelled(self, owner.value.type)
+        if name == "is_cuda" and isinstance(owner, variables.TensorVariable) and owner.device is not None:
+            return constant(spelled(self, owner.device.type).value == "cuda")
         found = vars(type(owner.value)).get(name) if isinstance(owner, variables.PythonModuleVariable) else None
         if not isinstance(found, _ByCaller):
             return None
@@ -124,18 +126,20 @@ def patch_dynamo(module: Any, sees_cuda: SeesCuda) -> None:
 
     def call_function(self: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         builtin = function.as_python_constant() if isinstance(function, builtins) else None
-        is_lookup = builtin is getattr and args[1:] and isinstance(args[1], variables.ConstantVariable)
-        if is_lookup and (result := answer(self, args[0], args[1].value)) is not None:
-            return self.push(result)
-        spells = any(builtin is x for x in (str, repr, format, str.format))  # The last stands for an f-string.
-        if spells and args and is_tpu_device(args[-1]) and sees_cuda(self.f_code):
-            text = constant((repr if builtin is repr else str)(args[-1].value).replace("tpu", "cuda"))
-            if builtin is repr:
-                return self.push(text)
-            args = [*args[:-1], text]
-        return call(self, function, args, kwargs)
+        result = None
+        if builtin is getattr and args[1:] and isinstance(args[1], variables.ConstantVariable):
+            result = answer(self, args[0], args[1].value)
+        elif builtin in (str, repr, format) and len(args) == 1 and is_device(args[0]):
+            result = spelled(self, builtin(args[0].value))
+        return call(self, function, args, kwargs) if result is None else self.push(result)
 
-    translator._load_attr, translator.call_function = load_attr, call_function
+    def convert_value(self: Any, value: Any, conversion: int) -> Any:
+        """For a field of an f-string. The conversions above 1 are `!r` and `!a`."""
+        if is_device(value):
+            return spelled(self, (repr if conversion > 1 else str)(value.value))
+        return convert(self, value, conversion)
+
+    translator._load_attr, translator.call_function, translator._convert_value = load_attr, call_function, convert_value
 
 
 def forget_compiled_code() -> None:
